@@ -1,0 +1,93 @@
+"""What a converter knows and can ask for, beyond its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import jax
+from jax import Array
+from torch import fx
+
+from torch2xla.converters.dtypes import jax_dtype
+from torch2xla.graph.ops import arguments
+from torch2xla.graph.spec import map_specs, spec_of
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that a graph is lowered for."""
+
+    # "cpu", "cuda" or "tpu"; "any" asks for forms that suit all three.
+    platform: str = "cpu"
+    # Values of jax.default_matmul_precision. Matmuls get theirs without asking.
+    matmul_precision: str = "highest"
+    conv_precision: str = "highest"
+    # The program is split over a mesh, so forms that merge or regroup dimensions cost traffic.
+    sharded: bool = False
+
+
+class Walk(Protocol):
+    """The lowering in progress."""
+
+    def next_key(self) -> Array: ...
+
+    def check(self, ok: Array, error: type[Exception], message: str, node: fx.Node) -> None: ...
+
+    def report(self, failure: Array) -> None: ...
+
+    def call(
+        self, graph: fx.Graph, args: Sequence[Any], fold: Array | None
+    ) -> tuple[list[Any], Array]: ...
+
+
+class Context:
+    def __init__(self, node: fx.Node, target: Target, walk: Walk) -> None:
+        self.node = node
+        self.target = target
+        self._walk = walk
+
+    @property
+    def platform(self) -> str:
+        return self.target.platform
+
+    @cached_property
+    def out(self) -> Any:
+        """The result's `jax.ShapeDtypeStruct`, or a tuple of them with None for absent ones."""
+        return map_specs(
+            lambda spec: jax.ShapeDtypeStruct(spec.shape, jax_dtype(spec.dtype)), spec_of(self.node)
+        )
+
+    def rng_key(self) -> Array:
+        """A fresh JAX key, which follows `torch.manual_seed` and differs from call to call."""
+        return self._walk.next_key()
+
+    def spec(self, name: str) -> Any:
+        """The TensorSpec of the argument of that schema name: torch's dtype and strides."""
+        return fx.node.map_arg(arguments(self.node)[name], spec_of)
+
+    def check(self, ok: Array, error: type[Exception], message: str) -> None:
+        """Makes the call raise `error(message)`, and commit nothing, unless all of `ok` is true.
+
+        The program still runs to its end, so the converter must stay safe on such input.
+        """
+        self._walk.check(ok, error, message, self.node)
+
+    def call(
+        self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None
+    ) -> tuple[list[Any], Array]:
+        """Lowers a control-flow body, and gives its flat outputs and its failure code.
+
+        Carry the code out of the body, joining codes with `minimum` from `NO_FAILURE`, and pass
+        it to `report`. `fold`, an iteration count, gives each pass its own random numbers.
+        """
+        return self._walk.call(graph, args, fold)
+
+    def report(self, failure: Array) -> None:
+        self._walk.report(failure)
+
+
+# Failure codes number a program's checks in order, so the least one is the first to fail.
+NO_FAILURE = 2**31 - 1

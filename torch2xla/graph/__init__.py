@@ -1,0 +1,1 @@
+"""FX-to-FX passes over aten graphs. Nothing here knows JAX."""

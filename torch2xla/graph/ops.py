@@ -1,0 +1,61 @@
+"""Questions about one node: its op, its arguments by name, and where it came from."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from torch2xla import _torch
+from torch2xla.graph.spec import spec_of
+
+
+def op_name(target: Any) -> str:
+    """The key of an op in the converter table, such as "aten.add.Tensor"."""
+    if isinstance(target, _torch.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    if isinstance(target, _torch.OpOverload) or not callable(target):
+        return str(target)
+    return f"{target.__module__}.{target.__qualname__}"
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An aten node's arguments by their schema names, defaults included."""
+    return {
+        argument.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(argument.name, argument.default)
+        for i, argument in enumerate(_torch.schema_arguments(node.target))
+    }
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this node's value shares, if it is a view."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if not isinstance(source, fx.Node):
+        return None
+    if is_getitem(node):
+        return source if isinstance(spec_of(source), tuple) and viewed(source) else None
+    return source if _torch.is_view(node.target) else None
+
+
+def view_root(node: fx.Node) -> fx.Node:
+    while (source := viewed(node)) is not None:
+        node = source
+    return node
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    """What the graph returns, flat."""
+    flat: list[Any] = []
+    fx.node.map_aggregate(graph.output_node().args[0], flat.append)
+    return flat
