@@ -155,3 +155,10 @@ def adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     start, end = steps * size // count, -(-(steps + 1) * size // count)
     positions = start + np.arange((end - start).max())
     return np.minimum(positions, end - 1), positions < end
+
+
+def cubic(distance: Any, a: float, xp: Any = jnp) -> Any:
+    """Keys's cubic convolution kernel, for distances from 0 to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return xp.where(distance <= 1, near, far)
