@@ -119,7 +119,7 @@ def embedding_bag_dense_backward(
     return cast(total.at[indices].add(rows), ctx.out.dtype)
 
 
-def _sparse(*args: Any) -> str | None:
+def _sparse(ctx: Context, *args: Any) -> str | None:
     return "its gradient is a sparse tensor" if args[9] else None
 
 

@@ -20,7 +20,7 @@ _INVERSE = ("forward", "ortho", "backward")
 _MAX_DIMS = 3
 
 
-def _half_precision(x: Any, *_: Any) -> str | None:
+def _half_precision(ctx: Context, x: Any, *_: Any) -> str | None:
     half = x.dtype in (torch.float16, torch.complex32)
     return "XLA has no half-precision complex numbers" if half else None
 

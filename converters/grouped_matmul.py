@@ -109,7 +109,7 @@ def _is_flipped(spec: Any) -> bool:
     return spec.stride[-2] == 1 and spec.stride[-1] != 1
 
 
-def _has_bias(a: Any, b: Any, ends: Any, bias: Any, *_: Any) -> str | None:
+def _has_bias(ctx: Context, a: Any, b: Any, ends: Any, bias: Any, *_: Any) -> str | None:
     return None if bias is None else "torch has not defined its bias"
 
 

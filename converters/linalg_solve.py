@@ -147,7 +147,7 @@ def _permutation(pivots: Array, size: Any) -> Array:
     return lax.linalg.lu_pivots_to_permutation(pivots - 1, size)
 
 
-def _unpivoted(a: Any, *, pivot: bool = True, **_: Any) -> str | None:
+def _unpivoted(ctx: Context, a: Any, *, pivot: bool = True, **_: Any) -> str | None:
     return None if pivot else "XLA has no LU without pivoting"
 
 

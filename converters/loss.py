@@ -179,17 +179,27 @@ def _multi_margin(
 
 
 @converter(aten.multi_margin_loss.default)
-def multi_margin_loss(ctx: Context, x: Array, target: Array, *settings: Any) -> Array:
+def multi_margin_loss(
+    ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
+) -> Array:
     ctx.check((target >= 0) & (target < _rows(x).shape[1]), RuntimeError, "target out of range")
-    return cast(_multi_margin(widen(x), target, *settings), x.dtype).reshape(ctx.out.shape)
+    loss = _multi_margin(widen(x), target, p, margin, weight, reduction)
+    return cast(loss, x.dtype).reshape(ctx.out.shape)
 
 
 @converter(aten.multi_margin_loss_backward.default)
 def multi_margin_loss_backward(
-    ctx: Context, grad: Array, x: Array, target: Array, *settings: Any
+    ctx: Context,
+    grad: Array,
+    x: Array,
+    target: Array,
+    p: Any,
+    margin: Any,
+    weight: Array | None,
+    reduction: int,
 ) -> Array:
     def loss(x: Array) -> Array:
-        return _multi_margin(x, target, *settings).reshape(grad.shape)
+        return _multi_margin(x, target, p, margin, weight, reduction).reshape(grad.shape)
 
     return cast(pull_back(loss, widen(x), widen(grad)), x.dtype)
 

@@ -44,7 +44,7 @@ def im2col(ctx: Context, x: Array, *settings: Ints) -> Array:
     return _columns(x, *settings)
 
 
-def _adds_booleans(x: Any, *_: Any) -> str | None:
+def _adds_booleans(ctx: Context, x: Any, *_: Any) -> str | None:
     return "booleans have no gradient to transpose" if x.dtype == torch.bool else None
 
 

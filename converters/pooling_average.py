@@ -103,7 +103,7 @@ def _adaptive_taps(size: int, count: int) -> Taps:
     return Taps(positions, used / used.sum(1, keepdims=True), used)
 
 
-def _needs_floats(x: Any, *_: Any) -> str | None:
+def _needs_floats(ctx: Context, x: Any, *_: Any) -> str | None:
     return None if x.dtype.is_floating_point else "torch averages only floats adaptively"
 
 

@@ -15,6 +15,7 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.windows import Taps, cubic
+from torch2xla.graph.ops import arguments
 
 # Takes the input and output sizes, align_corners, the user's scale and the float type to use.
 # Positions are worked out in torch's own precision, since rounding decides which pixel is nearest.
@@ -82,12 +83,14 @@ def _antialiased(
 
 
 def _tables(
-    table: Table, sizes: Sequence[int], counts: Sequence[int], settings: Sequence[Any], real: Any
+    table: Table, ctx: Context, sizes: Sequence[int], counts: Sequence[int], real: Any
 ) -> list[Taps]:
-    # Every mode but nearest puts align_corners before the scales.
-    corners = len(settings) > len(sizes) and settings[0]
-    axes = zip(sizes, counts, settings[-len(sizes) :], strict=True)
-    return [table(size, count, corners, scale, real) for size, count, scale in axes]
+    named: dict[str, Any] = arguments(ctx.node)
+    scales = [value for name, value in named.items() if name.startswith("scales")]
+    return [
+        table(size, count, named.get("align_corners", False), scale, real)
+        for size, count, scale in zip(sizes, counts, scales, strict=True)
+    ]
 
 
 def _repeats(taps: Taps, size: int) -> int:
@@ -108,11 +111,11 @@ def _apply_to_bytes(taps: Taps, x: Array, axis: int) -> Array:
     return jnp.clip((total + 2 ** (bits - 1)) >> bits, 0, 255).astype(np.uint8)
 
 
-def resize(table: Table, ctx: Context, x: Array, output_size: Any, *settings: Any) -> Array:
+def resize(table: Table, ctx: Context, x: Array, *_: Any) -> Array:
     in_bytes = x.dtype == np.uint8
-    interpolates = len(settings) > x.ndim - 2
+    interpolates = "align_corners" in arguments(ctx.node)  # all but nearest
     real = (np.float64 if interpolates else np.float32) if in_bytes else widened(x.dtype).type
-    tables = _tables(table, x.shape[2:], ctx.out.shape[2:], settings, real)
+    tables = _tables(table, ctx, x.shape[2:], ctx.out.shape[2:], real)
     x = widen(x) if interpolates else x
     for axis, taps in reversed(list(enumerate(tables, 2))):
         if repeats := _repeats(taps, x.shape[axis]):
@@ -124,17 +127,15 @@ def resize(table: Table, ctx: Context, x: Array, output_size: Any, *settings: An
     return cast(x, ctx.out.dtype)
 
 
-def resize_backward(
-    table: Table, ctx: Context, grad: Array, output_size: Any, input_size: Any, *settings: Any
-) -> Array:
+def resize_backward(table: Table, ctx: Context, grad: Array, *_: Any) -> Array:
     grad, shape = widen(grad), ctx.out.shape
-    tables = _tables(table, shape[2:], grad.shape[2:], settings, grad.dtype.type)
+    tables = _tables(table, ctx, shape[2:], grad.shape[2:], grad.dtype.type)
     for axis, taps in enumerate(tables, 2):
         grad = taps.transposed(shape[axis]).apply(grad, axis)
     return cast(grad, ctx.out.dtype)
 
 
-def _symbolic_image(x: Any, output_size: Any, *_: Any) -> str | None:
+def _symbolic_image(ctx: Context, x: Any, output_size: Any, *_: Any) -> str | None:
     known = all(isinstance(size, int) for size in (*x.shape[2:], *output_size))
     return None if known else "the image's size is symbolic"
 
