@@ -7,7 +7,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch2xla.converters.arrays import where
+from torch2xla.converters.arrays import full, where
+from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.context import Context
 from torch2xla.converters.registry import aten, converter
 
@@ -171,3 +172,26 @@ def glu_backward(ctx: Context, grad: Array, x: Array, dim: int) -> Array:
     value, gate = jnp.split(x, 2, dim)
     gate = lax.logistic(gate)
     return jnp.concatenate([grad * gate, grad * value * gate * (1 - gate)], dim)
+
+
+@converter(aten.hardshrink_backward.default, aten.softshrink_backward.default, promote=True)
+def shrink_backward(ctx: Context, grad: Array, x: Array, limit: Array) -> Array:
+    return where((x >= -limit) & (x <= limit), 0, grad)
+
+
+@converter(aten._prelu_kernel.default, promote=True)
+def prelu(ctx: Context, x: Array, weight: Array) -> Array:
+    return where(x > 0, x, x * weight)
+
+
+@converter(aten.log_sigmoid_forward.default)
+def log_sigmoid(ctx: Context, x: Array) -> tuple[Array, Array]:
+    # The second result is scratch space for torch's own backward kernel, so it must be torch's.
+    decay = lax.exp(-lax.abs(widen(x)))
+    result = cast(where(x >= 0, 0, widen(x)) - lax.log1p(decay), x.dtype)
+    return result, cast(decay, x.dtype) if ctx.out[1].shape == x.shape else full(ctx.out[1], 0)
+
+
+@converter(aten.log_sigmoid_backward.default, promote=True, keep=("buffer",))
+def log_sigmoid_backward(ctx: Context, grad: Array, x: Array, buffer: Array) -> Array:
+    return grad * lax.logistic(-x)

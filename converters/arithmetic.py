@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,25 @@ def times(a: Array, b: Array) -> Array:
 
 
 def divide(a: Array, b: Array) -> Array:
-    return lax.div(*ranked(a, b))
+    """A correctly rounded quotient, so that flooring 41.0 / 41 gives 1."""
+    shape = lax.broadcast_shapes(a.shape, b.shape)
+    if not is_float(a.dtype):
+        return lax.div(*ranked(a, b))
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor. It drops the barrier
+    # before it fuses loops, so the broadcast is never stored.
+    return lax.div(broadcast(a, shape), lax.optimization_barrier(broadcast(b, shape)))
+
+
+def _written_number(ctx: Context) -> float | None:
+    """The second operand, if the graph spells it out as a real number."""
+    number = ctx.node.args[1] if len(ctx.node.args) > 1 else None
+    return number if isinstance(number, (int, float)) else None
+
+
+def _kept_apart(ctx: Context, total: Array) -> Array:
+    # XLA merges the constants in (x + c) - c, which undoes the rounding that a large c is for.
+    large = abs(_written_number(ctx) or 0) >= 1024
+    return lax.optimization_barrier(total) if large and is_float(total.dtype) else total
 
 
 def _scaled(x: Array, alpha: Array | None) -> Array:
@@ -33,12 +52,12 @@ def _scaled(x: Array, alpha: Array | None) -> Array:
 
 @converter(aten.add.Tensor, aten.add.Scalar, prims.add.default, promote=True)
 def add(ctx: Context, a: Array, b: Array, alpha: Array | None = None) -> Array:
-    return plus(a, _scaled(b, alpha))
+    return _kept_apart(ctx, plus(a, _scaled(b, alpha)))
 
 
 @converter(aten.sub.Tensor, aten.sub.Scalar, prims.sub.default, promote=True)
 def sub(ctx: Context, a: Array, b: Array, alpha: Array | None = None) -> Array:
-    return lax.sub(*ranked(a, _scaled(b, alpha)))
+    return _kept_apart(ctx, lax.sub(*ranked(a, _scaled(b, alpha))))
 
 
 @converter(aten.rsub.Tensor, aten.rsub.Scalar, promote=True)
@@ -52,8 +71,7 @@ def mul(ctx: Context, a: Array, b: Array) -> Array:
 
 
 def _check_divisor(ctx: Context, b: Array) -> None:
-    divisor = ctx.node.args[1]
-    known_safe = isinstance(divisor, int) and divisor % 256 != 0
+    known_safe = (_written_number(ctx) or 0) % 256 != 0  # not zero in any integer dtype
     if b.dtype.kind in "iu" and not known_safe and not is_empty(ctx.out):
         ctx.check(b != 0, RuntimeError, "ZeroDivisionError")
 
@@ -70,7 +88,8 @@ def div(ctx: Context, a: Array, b: Array, *, rounding_mode: str | None = None) -
     if rounding_mode == "floor":
         return floor_divide(ctx, a, b)
     _check_divisor(ctx, b)
-    quotient = divide(a, b)
+    has_exact_reciprocal = math.frexp(_written_number(ctx) or 0)[0] == 0.5
+    quotient = lax.div(a, b) if has_exact_reciprocal else divide(a, b)
     if rounding_mode == "trunc" and is_float(a.dtype):
         # torch rounds a 16-bit quotient before it truncates it.
         return jnp.trunc(cast(quotient, ctx.out.dtype))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from torch2xla.converters.arrays import ranked, where
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast
+from torch2xla.converters.dtypes import cast, is_float
 from torch2xla.converters.registry import aten, converter, prims
 
 
@@ -23,6 +24,27 @@ def _binary(fn: Callable[..., Array], *ops: Any, promote: Any) -> None:
 
 def _on_truth(fn: Callable[..., Array]) -> Callable[..., Array]:
     return lambda a, b: fn(cast(a, np.bool_), cast(b, np.bool_))
+
+
+def maximum(a: Array, b: Array) -> Array:
+    """lax.max drops NaN when XLA fuses it into a large reduction on the CPU. This does not."""
+    return _choose(a > b, a, b) if is_float(a.dtype) else lax.max(a, b)
+
+
+def minimum(a: Array, b: Array) -> Array:
+    return _choose(a < b, a, b) if is_float(a.dtype) else lax.min(a, b)
+
+
+@jax.custom_jvp
+def _choose(a_wins: Array, a: Array, b: Array) -> Array:
+    return where(a_wins | (a != a), a, b)
+
+
+@_choose.defjvp
+def _share_ties(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (a_wins, a, b), (_, da, db) = primals, tangents
+    share = where(a == b, 0.5, cast(a_wins, a.dtype))
+    return _choose(*primals), share * da + (1 - share) * db
 
 
 def _shift_right(a: Array, b: Array) -> Array:
@@ -46,8 +68,8 @@ for _fn, _op, _operator, _prim in (
     _binary(_fn, _op.Tensor, _op.Tensor_Scalar, _op.Scalar_Tensor, promote="exact")
     _binary(_fn, _operator.Tensor, _operator.Scalar, _prim.default, promote="exact")
 
-_binary(lax.max, aten.maximum.default, prims.maximum.default, promote="exact")
-_binary(lax.min, aten.minimum.default, prims.minimum.default, promote="exact")
+_binary(maximum, aten.maximum.default, prims.maximum.default, promote="exact")
+_binary(minimum, aten.minimum.default, prims.minimum.default, promote="exact")
 _binary(jnp.fmax, aten.fmax.default, prims.fmax.default, promote="exact")
 _binary(jnp.fmin, aten.fmin.default, prims.fmin.default, promote="exact")
 

@@ -210,3 +210,13 @@ def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool = False) -> Arra
 @converter(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
 def count_nonzero(ctx: Context, x: Array, dims: Dims = None) -> Array:
     return sum_(ctx, cast(x, np.bool_), dims)
+
+
+@converter(aten._is_all_true.default)
+def is_all_true(ctx: Context, x: Array) -> Array:
+    return jnp.all(x)
+
+
+@converter(aten._is_any_true.default)
+def is_any_true(ctx: Context, x: Array) -> Array:
+    return jnp.any(x)

@@ -23,6 +23,7 @@ from torch2xla.converters.arrays import (
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
 from torch2xla.converters.registry import aten, converter
+from torch2xla.graph.overlap import may_read_target
 from torch2xla.graph.spec import Size
 
 
@@ -66,10 +67,21 @@ def _spread(x: Array, axis: int, size: Size, start: Any, step: Size) -> Array:
 
 
 def write_slice(ctx: Context, x: Array, update: Array, axis: int, start: Any) -> Array:
-    """x with `update` written from `start` along `axis`, in place where that is safe."""
+    """x, the op's first argument, with `update` written from `start` along `axis`."""
     if update.shape == x.shape:
         return update
-    return lax.dynamic_update_slice_in_dim(x, lax.optimization_barrier(update), start, axis)
+    if ctx.platform in ("cuda", "tpu") or not may_read_target(ctx.node):
+        return lax.dynamic_update_slice_in_dim(x, update, start, axis)
+    # On the CPU, XLA fuses the update's own reads into an in-place dynamic_update_slice, which then
+    # sees elements that it has just written (openxla/xla issue 49176). A scatter takes a finished
+    # update. It needs two indices at least, or XLA turns it back into the faulty form.
+    length = update.shape[axis]
+    rows = positions((length,), 0) + cast(start, np.int32)
+    if not isinstance(length, int) or length == 1:
+        rows, update = jnp.tile(rows, 2), lax.concatenate([update, update], axis)
+    others = tuple(d for d in range(x.ndim) if d != axis)
+    numbers = lax.ScatterDimensionNumbers(others, (axis,), (axis,))
+    return lax.scatter(x, rows[:, None], update, numbers, mode="drop")
 
 
 @converter(aten.slice.Tensor, aten.slice_copy.Tensor, dynamic=("start", "end"))
