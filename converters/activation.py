@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch2xla.converters.arrays import full, where
-from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import aten, converter
 
 _GELU_SCALE = math.sqrt(2 / math.pi)

@@ -58,7 +58,9 @@ def _far_cylinder(order: int, x: Array) -> Array:
 
 def _j(order: int, x: Array) -> Array:
     size = lax.abs(x)
-    value = where(size < _SERIES_LIMIT, _series(order, size, -1)[0], _far_cylinder(order, size).real)
+    value = where(
+        size < _SERIES_LIMIT, _series(order, size, -1)[0], _far_cylinder(order, size).real
+    )
     return where(x < 0, -value, value) if order else value
 
 

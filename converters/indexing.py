@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from torch2xla.converters.arrays import (
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import aten, converter
-from torch2xla.converters.slicing import write_slice
 from torch2xla.graph.spec import Size, TensorSpec
 
 OUT_OF_RANGE = "index out of range in self"
@@ -92,25 +91,27 @@ class Slices:
     def write(self, x: Array, values: Array, scatter: Callable[..., Array] = lax.scatter) -> Array:
         if is_empty(x) or is_empty(self):
             return x
-        numbers = lax.ScatterDimensionNumbers(self._window_dims, self.axes, self.axes)
-        return scatter(x, self.indices, broadcast(values, self.shape), numbers, mode="drop")
+        slices, values = self, broadcast(values, self.shape)
+        if self.indices.size == len(self.axes):
+            slices, values = self._with_spare(values)
+        numbers = lax.ScatterDimensionNumbers(slices._window_dims, self.axes, self.axes)
+        return scatter(x, slices.indices, values, numbers, mode="drop")
+
+    def _with_spare(self, values: Array) -> tuple[Slices, Array]:
+        """This one slice, and a second that is out of range and so dropped.
+
+        XLA turns a scatter of one slice into a dynamic_update_slice. On the CPU it fuses that with
+        its neighbours, and then either copies the whole array for each reader or reads elements
+        that it has just written (openxla/xla issue 49176). A true scatter is done in place.
+        """
+        one = replace(self, indices=self.indices.reshape(1, -1))
+        two = replace(self, indices=jnp.concatenate([one.indices, full(one.indices, -1)]))
+        return two, broadcast(values.reshape(one.shape), two.shape)
 
     def add(self, x: Array, values: Array) -> Array:
         if x.dtype == np.bool_:
             return self.write(x, values, lax.scatter_max)
         return cast(self.write(widen(x), widen(values), lax.scatter_add), x.dtype)
-
-    def put(self, ctx: Context, x: Array, values: Array) -> Array:
-        if len(self.axes) > 1 or self.indices.size != 1 or is_empty(x):
-            return self.write(x, values)
-        # One slice, as in a decoder's cache, which XLA can write without copying the rest.
-        (axis,) = self.axes
-        update = broadcast(values, self.shape).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        start = self.indices.reshape(())
-        # A bad index must leave x as it was, since x's memory may be the caller's.
-        old = lax.dynamic_slice_in_dim(x, start, 1, axis)
-        update = where((start >= 0) & (start < x.shape[axis]), update, old)
-        return write_slice(ctx, x, update, axis, start)
 
 
 def _is_mask(index: Any) -> bool:
@@ -158,7 +159,7 @@ def index_put(
             return _put_masked(ctx, x, axis, cast(mask, np.bool_), values, accumulate)
     slices = _advanced(ctx, x, indices)
     values = _at_rank(values, len(slices.shape))
-    return slices.add(x, values) if accumulate else slices.put(ctx, x, values)
+    return slices.add(x, values) if accumulate else slices.write(x, values)
 
 
 def _at_rank(values: Array, rank: int) -> Array:
@@ -192,7 +193,7 @@ def index_select(ctx: Context, x: Array, dim: int, index: Array) -> Array:
 def index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     axis = axis_of(x, dim)
     message = f"index_copy_(): {out_of_bounds(axis, at_least_1d(x).shape[axis])}"
-    return _along(ctx, x, dim, index, message).put(ctx, at_least_1d(x), source).reshape(x.shape)
+    return _along(ctx, x, dim, index, message).write(at_least_1d(x), source).reshape(x.shape)
 
 
 @converter(aten.index_add.default, dynamic=("alpha",))

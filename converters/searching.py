@@ -16,8 +16,8 @@ from torch2xla.converters.arithmetic import divide
 from torch2xla.converters.arrays import full, is_empty, positions, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_float, widen, widened
-from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.reduction import reduce_max, reduce_min
+from torch2xla.converters.registry import aten, converter
 
 
 def _search(ctx: Context, table: Array, values: Array, right: bool) -> Array:

@@ -12,18 +12,17 @@ from jax import Array, lax
 from torch2xla.converters.arrays import (
     along,
     axis_of,
-    broadcast,
     full,
+    index_dtype,
     is_empty,
     is_traced,
     positions,
-    resized,
     where,
 )
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
+from torch2xla.converters.indexing import Slices
 from torch2xla.converters.registry import aten, converter
-from torch2xla.graph.overlap import may_read_target
 from torch2xla.graph.spec import Size
 
 
@@ -59,29 +58,26 @@ def _spread(x: Array, axis: int, size: Size, start: Any, step: Size) -> Array:
     config = [(0, 0, 0)] * x.ndim
     zero = cast(0, x.dtype)
     if is_traced(start):
-        config[axis] = (0, 0, gap)
-        blank = broadcast(zero, resized(x.shape, axis, size))
-        return lax.dynamic_update_slice_in_dim(blank, lax.pad(x, zero, config), start, axis)
+        config[axis] = (size - span, size - span, gap)
+        return lax.dynamic_slice_in_dim(lax.pad(x, zero, config), size - span - start, size, axis)
     config[axis] = (start, size - start - span, gap)
     return lax.pad(x, zero, config)
 
 
-def write_slice(ctx: Context, x: Array, update: Array, axis: int, start: Any) -> Array:
-    """x, the op's first argument, with `update` written from `start` along `axis`."""
-    if update.shape == x.shape:
+def _write(ctx: Context, x: Array, update: Array, axis: int, start: Any, step: Size = 1) -> Array:
+    size, length = x.shape[axis], update.shape[axis]
+    if length == size:
         return update
-    if ctx.platform in ("cuda", "tpu") or not may_read_target(ctx.node):
+    if ctx.platform in ("cuda", "tpu") and (step == 1 or length == 1):
         return lax.dynamic_update_slice_in_dim(x, update, start, axis)
-    # On the CPU, XLA fuses the update's own reads into an in-place dynamic_update_slice, which then
-    # sees elements that it has just written (openxla/xla issue 49176). A scatter takes a finished
-    # update. It needs two indices at least, or XLA turns it back into the faulty form.
-    length = update.shape[axis]
-    rows = positions((length,), 0) + cast(start, np.int32)
-    if not isinstance(length, int) or length == 1:
-        rows, update = jnp.tile(rows, 2), lax.concatenate([update, update], axis)
-    others = tuple(d for d in range(x.ndim) if d != axis)
-    numbers = lax.ScatterDimensionNumbers(others, (axis,), (axis,))
-    return lax.scatter(x, rows[:, None], update, numbers, mode="drop")
+    much = isinstance(size, int) and isinstance(length, int) and 4 * length > size
+    if not is_traced(start) and (much or ctx.target.sharded):
+        # One fused pass over x costs less than scattering most of it.
+        written = _spread(jnp.ones(length, np.bool_), 0, size, start, step)
+        return where(along(written, x.shape, axis), _spread(update, axis, size, start, step), x)
+    rows = lax.iota(index_dtype(size), length)
+    rows = rows * cast(step, rows.dtype) + cast(start, rows.dtype)
+    return Slices.at(x, {axis: rows}).write(x, update)
 
 
 @converter(aten.slice.Tensor, aten.slice_copy.Tensor, dynamic=("start", "end"))
@@ -101,12 +97,7 @@ def slice_scatter(
     axis, source = axis_of(x, dim), cast(source, x.dtype)
     if is_empty(source):
         return x
-    size = x.shape[axis]
-    start = _slice_start(start, size)
-    if step == 1 or source.shape[axis] == 1:
-        return write_slice(ctx, x, source, axis, start)
-    written = _spread(jnp.ones(source.shape[axis], np.bool_), 0, size, start, step)
-    return where(along(written, x.shape, axis), _spread(source, axis, size, start, step), x)
+    return _write(ctx, x, source, axis, _slice_start(start, x.shape[axis]), step)
 
 
 @converter(aten.slice_backward.default, dynamic=("start", "end"))
@@ -131,7 +122,7 @@ def select(ctx: Context, x: Array, dim: int, index: Any) -> Array:
 def select_scatter(ctx: Context, x: Array, source: Array, dim: int, index: Any) -> Array:
     axis = axis_of(x, dim)
     source = lax.expand_dims(cast(source, x.dtype), [axis])
-    return write_slice(ctx, x, source, axis, _select_index(ctx, index, x.shape[axis]))
+    return _write(ctx, x, source, axis, _select_index(ctx, index, x.shape[axis]))
 
 
 @converter(aten.select_backward.default, dynamic=("index",))
