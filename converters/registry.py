@@ -36,7 +36,7 @@ prims = OpName("prims")
 higher_order = OpName("higher_order")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Converter:
     fn: Callable[..., Any]
     promote: Promotion = False

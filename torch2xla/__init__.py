@@ -1,1 +1,52 @@
 """Run unmodified PyTorch models on XLA."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torch2xla.converters import register_converter
+from torch2xla.counters import stats
+from torch2xla.errors import Error
+
+if TYPE_CHECKING:
+    from torch2xla.diagnostics import explain
+    from torch2xla.interop import export, from_flax, from_jax, to_flax, to_jax
+    from torch2xla.module import unwrap, wrap
+    from torch2xla.runtime.sync import sync
+    from torch2xla.training import train_step
+
+__all__ = [
+    "Error",
+    "explain",
+    "export",
+    "from_flax",
+    "from_jax",
+    "register_converter",
+    "stats",
+    "sync",
+    "to_flax",
+    "to_jax",
+    "train_step",
+    "unwrap",
+    "wrap",
+]
+
+# Imported on first use, so that the backend alone does not pay for Flax and the rest.
+_HOMES = {
+    "explain": "diagnostics",
+    **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
+    **dict.fromkeys(("unwrap", "wrap"), "module"),
+    "sync": "runtime.sync",
+    "train_step": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._decomp import decomposition_table
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import ShortenTraceback
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _python_dispatch
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["HigherOrderOperator", "OpOverload", "ShortenTraceback"]
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "ShortenTraceback",
+    "aot_autograd",
+    "decomposition_table",
+    "dynamo_config",
+]
 
 Decompositions = dict[Any, Callable[..., Any]]
+
+no_torch_function = torch._C.DisableTorchFunction
+from_dlpack_capsule = torch._C._from_dlpack
+to_dlpack_capsule = torch._C._to_dlpack
 
 
 class Argument(NamedTuple):
@@ -38,9 +58,71 @@ def is_mutable(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 
 
+def is_composite(op: Any) -> bool:
+    """Whether the op is defined in terms of others, which `op.decompose` then calls."""
+    return isinstance(op, OpOverload) and op._can_decompose()
+
+
 def overloads_of(op: Any) -> list[Any]:
     """The overloads meant by an overload, a packet or a `torch.library.custom_op`."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     return [op] if isinstance(op, (OpOverload, HigherOrderOperator)) else []
+
+
+def evaluate_expression(expr: Any, values: Mapping[Any, Any], rules: type) -> Any:
+    return sympy_interp(rules, values, expr)  # type: ignore[arg-type]
+
+
+NumberRules = PythonReferenceAnalysis
+
+
+def observing_mode_active() -> bool:
+    """Whether a dispatch mode must see each op. AOTAutograd's own first-call mode need not."""
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        mode.is_infra_mode() or not mode.ignore_compile_internals()
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+@contextmanager
+def neutral_dispatch() -> Iterator[None]:
+    """Sets aside the caller's modes, autocast and inference mode, which would alter a trace."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        no_torch_function(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """A storage over memory that it does not own."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether another tensor, or a NumPy view, shares the storage."""
+    storage = tensor.untyped_storage()
+    # One use is the tensor's, and one is the Python storage object's.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def has_native_holders(tensor: torch.Tensor) -> bool:
+    """Whether something outside Python holds the tensor: autograd, or a DLPack consumer."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+CAN_SWAP_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
+
+
+def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes that autograd has seen. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version

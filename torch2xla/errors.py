@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import re
+import traceback
+from typing import Any, Self
 
-from torch2xla._torch import ShortenTraceback
+import torch
+
+from torch2xla._torch import ShortenTraceback, dynamo_config
+
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n(?!\s*File ")(.*)')
 
 
-class Error(Exception):
-    """Base of everything torch2xla raises for its own reasons."""
+class Error(ShortenTraceback):
+    """Base of everything torch2xla raises for its own reasons.
+
+    Its own base makes Dynamo pass it on unwrapped, and ask it which frames to show.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args, first_useful_frame=None)
+
+    def remove_dynamo_frames(self) -> Self:
+        return self if dynamo_config.verbose else self.with_traceback(None)
 
 
 class OptionError(Error, ValueError):
     """An option is unknown, or has a value that it cannot take."""
-
-
-class BackendOptionError(OptionError, ShortenTraceback):
-    """An OptionError found while Dynamo compiles. This base keeps Dynamo from wrapping it."""
-
-    def __init__(self, *args: Any) -> None:
-        ShortenTraceback.__init__(self, *args, first_useful_frame=None)
 
 
 class UnsupportedError(Error):
@@ -35,4 +45,20 @@ class FallbackWarning(UserWarning):
 
 
 def explain(cause: str, where: str | None, remedy: str) -> str:
-    return "\n".join([cause, *([f"  at {where}"] if where else []), remedy])
+    return "\n".join(filter(None, [cause, where and f"  at {where}", remedy]))
+
+
+def user_line(stack_trace: str | None = None) -> str | None:
+    """The innermost line outside torch and torch2xla: of a traced stack, or else the live one."""
+    frames = _FRAME.findall(stack_trace or "")
+    if not any(_is_users(frame[0]) for frame in frames):
+        frames = [(f.filename, f.lineno, f.name, f.line or "") for f in traceback.extract_stack()]
+    for path, number, function, code in reversed(frames):
+        if _is_users(path):
+            return f"{path}:{number} in {function}: {code.strip()}".rstrip(": ")
+    return None
+
+
+def _is_users(path: str) -> bool:
+    generated = path.startswith("<") and not path.startswith(("<stdin", "<string", "<ipython"))
+    return not (generated or path.startswith(_LIBRARY_FOLDERS) or path.endswith("contextlib.py"))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch2xla import _torch
+from torch2xla.errors import user_line
 from torch2xla.graph.spec import spec_of
 
 
@@ -59,3 +62,32 @@ def outputs(graph: fx.Graph) -> list[Any]:
     flat: list[Any] = []
     fx.node.map_aggregate(graph.output_node().args[0], flat.append)
     return flat
+
+
+def as_result(value: Any) -> Any:
+    """Marks a value that stands for another node's result, and takes on that node's dtype."""
+    return value
+
+
+def replace_with(node: fx.Node, value: fx.Node | None) -> fx.Node:
+    """Makes `node` pass on `value`. It keeps its spec, since eager's strides must survive."""
+    node.target, node.args, node.kwargs = as_result, (value,), {}
+    return node
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they are computed from."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def where(node: fx.Node) -> str | None:
+    return user_line(node.meta.get("stack_trace"))

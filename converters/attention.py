@@ -1,0 +1,134 @@
+"""Scaled dot-product attention, over (batch, head, position, feature) arrays."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widen, widened
+from torch2xla.converters.normalization import Results, as_results
+from torch2xla.converters.registry import aten, converter
+from torch2xla.converters.softmax import masked_exponentials, row_sum
+
+
+def _contract(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
+    dims = (((a_axis,), (b_axis,)), ((0, 1), (0, 1)))
+    return lax.dot_general(cast(a, b.dtype), b, dims, preferred_element_type=widened(b.dtype))
+
+
+def _by_key_head(x: Array, key: Array) -> Array:
+    """Stacks the query heads that share a key head, so that keys are never repeated."""
+    batch, heads, length, width = x.shape
+    return x.reshape(batch, key.shape[1], heads // key.shape[1] * length, width)
+
+
+def _scale(query: Array, scale: float | None) -> Array:
+    dtype = widened(query.dtype)
+    if scale is None and isinstance(width := query.shape[-1], int):
+        scale = 1 / math.sqrt(max(width, 1))
+    return lax.rsqrt(cast(query.shape[-1], dtype)) if scale is None else cast(scale, dtype)
+
+
+def _scores(
+    query: Array, key: Array, mask: Array | None, causal: bool, scale: float | None
+) -> Array:
+    shape = (*query.shape[:3], key.shape[2])
+    scores = _contract(_by_key_head(query, key), 3, key, 3).reshape(shape) * _scale(query, scale)
+    if mask is not None:
+        is_flags = mask.dtype == np.bool_
+        scores = jnp.where(mask, scores, -np.inf) if is_flags else scores + cast(mask, scores.dtype)
+    if causal:
+        rows, columns = (lax.broadcasted_iota(np.int32, shape[2:], axis) for axis in (0, 1))
+        scores = jnp.where(rows >= columns, scores, -np.inf)
+    return scores
+
+
+def attend(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: Array | None = None,
+) -> tuple[Array, Array]:
+    """The output and each row's log-sum-exp, widened. A fully masked row gives zeros for both.
+
+    `mask` is boolean or additive, `causal` aligns top left, and `dropout` multiplies the weights.
+    """
+    weights, total, peak = masked_exponentials(_scores(query, key, mask, causal, scale), (3,))
+    weights = weights if dropout is None else weights * dropout
+    out = _contract(_by_key_head(weights, value), 3, value, 2)
+    out = out.reshape(*query.shape[:3], value.shape[3]) / total
+    return out, (peak + lax.log(total))[..., 0]
+
+
+def attend_backward(
+    ctx: Context,
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    logsumexp: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: Array | None = None,
+) -> tuple[Array, Array, Array, Array]:
+    """The gradients of the query, key, value and scores (so of an additive mask), widened."""
+    weights = lax.exp(_scores(query, key, mask, causal, scale) - logsumexp[..., None])
+    grad_rows = _by_key_head(grad, key)
+    grad_weights = _contract(grad_rows, 3, value, 3).reshape(weights.shape)
+    dropped = weights
+    if dropout is not None:
+        dropped, grad_weights = weights * dropout, grad_weights * dropout
+    grad_scores = weights * (grad_weights - row_sum(widen(grad) * widen(out), (3,)))
+    scaled = _by_key_head(grad_scores * _scale(query, scale), key)
+    return (
+        _contract(scaled, 3, key, 2).reshape(query.shape),
+        _contract(scaled, 2, _by_key_head(query, key), 2),
+        _contract(_by_key_head(dropped, key), 2, grad_rows, 2),
+        grad_scores,
+    )
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def cpu_attention(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout_p: float = 0.0,  # torch takes another path unless this is zero
+    is_causal: bool = False,
+    *,
+    attn_mask: Array | None = None,
+    scale: float | None = None,
+) -> Results:
+    return as_results(ctx, *attend(ctx, query, key, value, attn_mask, is_causal, scale))
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def cpu_attention_backward(
+    ctx: Context,
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    logsumexp: Array,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Array | None = None,
+    scale: float | None = None,
+) -> Results:
+    grads = attend_backward(
+        ctx, grad, query, key, value, out, logsumexp, attn_mask, is_causal, scale
+    )
+    return as_results(ctx, *grads[:3])

@@ -1,0 +1,45 @@
+"""Dropout and its masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.registry import aten, converter
+
+
+def keep_mask(ctx: Context, key: Array, shape: Sequence[Any], p: float) -> Array:
+    """True with probability 1 - p."""
+    if p >= 1:
+        return jnp.zeros(shape, bool)
+    return jax.random.bits(key, shape, np.uint32) >= np.uint32(min(p * 2**32, 2**32 - 1))
+
+
+def keep_scale(p: float) -> float:
+    return 0.0 if p >= 1 else 1 / (1 - p)
+
+
+@converter(aten.native_dropout.default)
+def dropout(ctx: Context, x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
+    if train is False or p == 0:
+        return x, jnp.ones(x.shape, ctx.out[1].dtype)
+    mask = keep_mask(ctx, ctx.rng_key(), x.shape, p)
+    return cast(_masked(x, mask, keep_scale(p)), x.dtype), cast(mask, ctx.out[1].dtype)
+
+
+@converter(aten.native_dropout_backward.default)
+def dropout_backward(ctx: Context, grad: Array, mask: Array, scale: float) -> Array:
+    return cast(_masked(grad, mask, scale), ctx.out.dtype)
+
+
+def _masked(x: Array, mask: Array, scale: float) -> Array:
+    # A product, as in torch: a NaN that is dropped stays NaN.
+    x = widen(x)
+    return x * jnp.where(mask, cast(scale, x.dtype), cast(0, x.dtype))

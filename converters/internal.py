@@ -1,0 +1,21 @@
+"""Converters for the nodes that graph passes insert."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast
+from torch2xla.converters.registry import converter
+from torch2xla.graph import ops
+
+
+@converter(ops.as_result)
+def as_result(ctx: Context, value: Array | None) -> Array | None:
+    if ctx.out is None:
+        return None
+    if value is None or (0 in ctx.out.shape and value.shape != ctx.out.shape):
+        # A kernel and its decomposition may differ over an output that was not asked for.
+        return jnp.zeros(ctx.out.shape, ctx.out.dtype)
+    return cast(value, ctx.out.dtype)

@@ -1,0 +1,78 @@
+"""Matrix and vector products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widened
+from torch2xla.converters.registry import aten, converter
+
+
+def product(ctx: Context, a: Array, b: Array) -> Array:
+    """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
+    batch = tuple(range(max(b.ndim - 2, 0)))
+    dims = (((a.ndim - 1,), (len(batch),)), (batch, batch))
+    return lax.dot_general(a, b, dims, preferred_element_type=widened(a.dtype))
+
+
+def _scaled_sum(ctx: Context, bias: Array, result: Array, beta: Any, alpha: Any) -> Array:
+    if alpha != 1:
+        result = result * cast(alpha, result.dtype)
+    # With beta == 0 torch never reads the bias, so a NaN in it does not spread.
+    if beta != 0:
+        bias = cast(bias, result.dtype)
+        result = result + (bias if beta == 1 else bias * cast(beta, result.dtype))
+    return cast(result, ctx.out.dtype)
+
+
+@converter(
+    aten.mm.default,
+    aten.mm.dtype,
+    aten.bmm.default,
+    aten.bmm.dtype,
+    aten.mv.default,
+    aten.dot.default,
+)
+def matmul(ctx: Context, a: Array, b: Array, out_dtype: Any = None) -> Array:
+    return cast(product(ctx, a, b), ctx.out.dtype)
+
+
+@converter(aten.vdot.default)
+def vdot(ctx: Context, a: Array, b: Array) -> Array:
+    return matmul(ctx, jnp.conj(a), b)
+
+
+@converter(aten._int_mm.default)
+def int_mm(ctx: Context, a: Array, b: Array) -> Array:
+    return product(ctx, cast(a, ctx.out.dtype), cast(b, ctx.out.dtype))
+
+
+@converter(
+    aten.addmm.default,
+    aten.addmm.dtype,
+    aten.baddbmm.default,
+    aten.baddbmm.dtype,
+    aten.addmv.default,
+)
+def addmm(
+    ctx: Context,
+    bias: Array,
+    a: Array,
+    b: Array,
+    out_dtype: Any = None,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+) -> Array:
+    return _scaled_sum(ctx, bias, product(ctx, a, b), beta, alpha)
+
+
+@converter(aten.addbmm.default)
+def addbmm(ctx: Context, bias: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
+    dims = (((0, 2), (0, 1)), ((), ()))
+    summed = lax.dot_general(a, b, dims, preferred_element_type=widened(a.dtype))
+    return _scaled_sum(ctx, bias, summed, beta, alpha)

@@ -1,0 +1,17 @@
+import os
+
+# Read as JAX starts. Every CPU device but the first stands for one that torch cannot see.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+)
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    """Each test compiles for itself: no Dynamo state, and an empty disk cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    torch.compiler.reset()
+    torch.manual_seed(0)

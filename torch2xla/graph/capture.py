@@ -1,0 +1,84 @@
+"""Turns a traced aten graph into a captured one: self-contained, and free of fake tensors.
+
+Each node's meta holds "spec", "stack_trace" and "module_path". A get_attr node's holds "value",
+the constant tensor or the GraphModule of a captured control-flow body.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch2xla.graph.ops import view_root
+from torch2xla.graph.spec import ScalarSpec, describe, spec_of
+
+aten = torch.ops.aten
+
+_SOURCE_PREFIX = re.compile(r"^[LG]\['\w+'\]")
+_SOURCE_STEP = re.compile(r"\._modules\['([^']+)'\]|\['?([^'\]]+)'?\]")
+
+
+def capture(module: fx.GraphModule) -> fx.Graph:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.target is aten._assert_tensor_metadata.default:
+            continue
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.type = None
+        copy.meta = {
+            "spec": describe(node.meta.get("val")),
+            "stack_trace": node.meta.get("stack_trace"),
+            "module_path": _module_path(node),
+        }
+        if node.op == "get_attr":
+            value = operator.attrgetter(node.target)(module)
+            if isinstance(value, fx.GraphModule):
+                value = as_module(capture(value))
+            copy.meta.update(value=value, spec=describe(value))
+        elif node.target is aten.copy_.default:
+            copies[node] = copy.args[0]  # type: ignore[assignment]
+        elif node.target in (aten.as_strided.default, aten.as_strided_copy.default):
+            _read_from_root(copy)
+    return graph
+
+
+def as_module(graph: fx.Graph) -> fx.GraphModule:
+    """A module that runs a captured graph in PyTorch."""
+    root = torch.nn.Module()
+    for index, node in enumerate(graph.find_nodes(op="get_attr")):
+        node.target = f"constant_{index}"
+        setattr(root, node.target, node.meta["value"])
+    return fx.GraphModule(root, graph)
+
+
+def _read_from_root(node: fx.Node) -> None:
+    """as_strided addresses the storage, which a view's own values may not cover."""
+    view: Any = node.args[0]
+    root = view_root(view)
+    if root is view or spec_of(root).dtype != spec_of(view).dtype:
+        return
+    offset = node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")
+    if offset is None:
+        offset = spec_of(view).offset
+        if not isinstance(offset, int):
+            expr = offset
+            with node.graph.inserting_before(node):
+                offset = node.graph.call_function(aten.sym_storage_offset.default, (view,))
+            offset.meta["spec"] = ScalarSpec(int, expr)
+    node.args, node.kwargs = (root, *node.args[1:3], offset), {}
+
+
+def _module_path(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return dotted_name(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def dotted_name(source: str) -> str:
+    """Dynamo's `L['self']._modules['layers'][0]` as `layers.0`."""
+    source = _SOURCE_PREFIX.sub("", source).replace("._parameters[", "[").replace("._buffers[", "[")
+    return _SOURCE_STEP.sub(lambda m: f".{m[1] or m[2]}", source).strip(".")

@@ -1,0 +1,138 @@
+"""Decides what XLA can take, and decomposes a specialised graph until converters cover it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch2xla import _torch
+from torch2xla.converters import TABLE, Context, Target
+from torch2xla.converters.dtypes import JAX_DTYPES
+from torch2xla.errors import UnsupportedError, explain
+from torch2xla.graph.decompose import decompose
+from torch2xla.graph.ops import is_getitem, op_name, where
+from torch2xla.graph.spec import ScalarSpec, spec_of, tensor_specs
+from torch2xla.graph.specialize import isolate, specialize
+from torch2xla.graph.symbols import Bindings
+from torch2xla.lowering.arguments import converter_arguments, operand_names
+
+DATA_DEPENDENT = "has an output size or value that depends on its data, so XLA cannot compile it"
+NO_CONVERTER = "has no XLA converter"
+# Deeper than any real chain of decompositions, so reaching it means a cycle.
+_MAX_DEPTH = 8
+
+
+class Unlowerable(UnsupportedError):
+    op: str
+    reason: str
+
+    @classmethod
+    def at(cls, node: fx.Node, reason: str) -> Unlowerable:
+        op = op_name(node.target)
+        error = cls(explain(f"{op} {reason}.", where(node), remedy_for(reason)))
+        error.op, error.reason = op, reason
+        return error
+
+
+def remedy_for(reason: str) -> str:
+    if DATA_DEPENDENT in reason:
+        return "For XLA, keep sizes fixed and values in tensors, as torch.where does."
+    if "sparse" in reason:
+        return "For XLA, use dense tensors: .to_dense(), and sparse=False in embeddings."
+    if "quantized" in reason:
+        return "For XLA, call .dequantize() outside the compiled code."
+    return "For XLA, give it a converter with torch2xla.register_converter."
+
+
+def legalize(graph: fx.Graph, target: Target) -> None:
+    """Decomposes in place each node that no converter takes, or raises Unlowerable."""
+    for node in list(graph.nodes):
+        _legalize_node(node, target, 0)
+
+
+def _legalize_node(node: fx.Node, target: Target, depth: int) -> None:
+    if node.op == "get_attr" and isinstance(node.meta["value"], fx.Graph):
+        legalize(node.meta["value"], target)
+    if node.op != "call_function" or is_getitem(node):
+        return
+    if reason := _why_not_representable(node):
+        raise Unlowerable.at(node, reason)
+    if (reason := _why_no_converter(node, target)) is None:
+        return
+    op = node.target
+    added = decompose(node) if depth < _MAX_DEPTH else None
+    try:
+        if added is None or (len(added) == 2 and added[0].target is op):
+            raise Unlowerable.at(added[0] if added else node, reason)
+        for step in added:
+            _legalize_node(step, target, depth + 1)
+    except Unlowerable as inner:
+        if depth > 0 or inner.op == op_name(op):
+            raise
+        node.target = op  # the graph is abandoned, and the error should name the user's op
+        if reason == NO_CONVERTER:
+            reason += f", and its decomposition needs {inner.op}"
+        raise Unlowerable.at(node, reason) from None
+
+
+def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | None:
+    """Why a node of a captured graph must run in PyTorch, judged at the example's sizes."""
+    if reason := _why_not_representable(node):
+        return reason
+    converter = TABLE.find(node.target)
+    has_body = any("value" in source.meta for source in node.all_input_nodes)
+    if converter is not None and converter.rejects is None and not has_body:
+        return None
+    try:
+        legalize(specialize(isolate(node), example), target)
+    except Unlowerable as error:
+        is_own = error.op == op_name(node.target)
+        return error.reason if is_own else f"contains {error.op}, which {error.reason}"
+    return None
+
+
+def run_time_arguments(node: fx.Node, example: Bindings, target: Target) -> tuple[str, ...]:
+    """The arguments that the node's converter can take as 0-d arrays in place of numbers."""
+    converter = TABLE.find(node.target)
+    if converter is None:
+        return ()
+    if converter.rejects is not None:
+        *_, static, _ = specialize(isolate(node), example).nodes
+        if _why_no_converter(static, target):
+            return ()
+    return operand_names(converter, node.target) + converter.dynamic
+
+
+def _why_not_representable(node: fx.Node) -> str | None:
+    if isinstance(spec_of(node), ScalarSpec):
+        return DATA_DEPENDENT
+    if _torch.is_mutable(node.target):
+        return "changes its input in place in a way that XLA cannot"
+    for spec in tensor_specs([spec_of(n) for n in (node, *node.all_input_nodes)]):
+        if spec.layout != torch.strided:
+            return f"works on a sparse tensor ({spec.layout}), which XLA has no form for"
+        if spec.dtype not in JAX_DTYPES:
+            kind = "quantized " if str(spec.dtype).startswith("torch.q") else ""
+            return f"works on a {kind}{spec.dtype} tensor, which XLA has no form for"
+        if spec.device.type not in ("cpu", "cuda"):
+            return f"works on a {spec.device.type} tensor, which XLA cannot read"
+    return None
+
+
+def _why_no_converter(node: fx.Node, target: Target) -> str | None:
+    converter = TABLE.find(node.target)
+    if converter is None:
+        return NO_CONVERTER
+    if converter.rejects is None:
+        return None
+
+    def described(source: fx.Node) -> Any:
+        body = source.meta.get("value")
+        return body if isinstance(body, fx.Graph) else spec_of(source)
+
+    args, kwargs = converter_arguments(converter, node, described, promote=False)
+    no_walk: Any = None
+    reason = converter.rejects(Context(node, target, no_walk), *args, **kwargs)
+    return f"cannot run on XLA here: {reason}" if reason else None

@@ -1,0 +1,162 @@
+"""Walks a specialised graph and calls one converter per node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from torch import fx
+
+from torch2xla import _torch
+from torch2xla.converters import TABLE, Context, Target
+from torch2xla.converters.context import NO_FAILURE
+from torch2xla.converters.dtypes import JAX_DTYPES, cast, jax_dtype
+from torch2xla.errors import CompileError, Error, explain, user_line
+from torch2xla.graph.ops import is_getitem, op_name, outputs, placeholders, where
+from torch2xla.graph.spec import TensorSpec, spec_of
+from torch2xla.lowering.arguments import converter_arguments
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on the data that eager raises for, such as an index in range."""
+
+    error: type[Exception]
+    message: str
+    stack_trace: str | None
+
+    def exception(self) -> Exception:
+        return self.error(explain(self.message, user_line(self.stack_trace), ""))
+
+
+class Walker:
+    """One trace of one or more graphs, with the random state and the checks that they share."""
+
+    def __init__(self, target: Target, key: Array | None = None) -> None:
+        self.target = target
+        self.checks: list[Check] = []
+        self.keys_drawn = 0
+        # The least code among failed checks, an index into `checks`. None if there are none.
+        self.failure: Array | None = None
+        self._key = key
+        self._folds: list[Array] = []
+        self._node: fx.Node | None = None
+
+    def run(self, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
+        """The graph's flat outputs, for one JAX value per placeholder."""
+        values = dict(zip(placeholders(graph), args, strict=True))
+        with (
+            jax.default_matmul_precision(self.target.matmul_precision),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            for node in graph.nodes:
+                if node.op == "get_attr":
+                    values[node] = _constant(node.meta["value"])
+                elif is_getitem(node):
+                    values[node] = values[node.all_input_nodes[0]][node.args[1]]
+                elif node.op == "call_function":
+                    values[node] = self._convert(node, values)
+        return [values[out] if isinstance(out, fx.Node) else out for out in outputs(graph)]
+
+    def _convert(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        converter = TABLE.find(node.target)
+        assert converter is not None, f"{node.target} was not legalised"
+        self._node = node
+        path = node.meta.get("module_path")
+        try:
+            with jax.named_scope(path) if path else nullcontext():
+                args, kwargs = converter_arguments(converter, node, values.__getitem__)
+                result = converter.fn(Context(node, self.target, self), *args, **kwargs)
+                return _conform(result, spec_of(node), bool(converter.promote))
+        except Error:
+            raise
+        except Exception as error:
+            cause = f"The converter for {op_name(node.target)} failed: {summary(error)}"
+            remedy = (
+                "Please report this. To go on, wrap that line in torch.compiler.disable."
+                if converter.builtin
+                else "Correct the function given to register_converter."
+            )
+            raise CompileError(explain(cause, where(node), remedy)) from error
+
+    def next_key(self) -> Array:
+        if self._key is None:
+            assert self._node is not None
+            cause = f"{op_name(self._node.target)} draws random numbers, and no rng_key was given."
+            remedy = "Pass rng_key=jax.random.key(seed), or put the model in eval mode."
+            raise Error(explain(cause, where(self._node), remedy))
+        self.keys_drawn += 1
+        key = self._key
+        for fold in (self.keys_drawn, *self._folds):
+            key = jax.random.fold_in(key, fold)
+        return key
+
+    def check(
+        self, ok: Array, error: type[Exception], message: str, node: fx.Node
+    ) -> None:
+        code = len(self.checks)
+        self.checks.append(Check(error, message, node.meta.get("stack_trace")))
+        self.report(lax.select(jnp.all(ok), np.int32(NO_FAILURE), np.int32(code)))
+
+    def report(self, failure: Array) -> None:
+        self.failure = failure if self.failure is None else lax.min(self.failure, failure)
+
+    def call(
+        self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None
+    ) -> tuple[list[Any], Array]:
+        """Runs a graph inside JAX control flow, where its failure must be carried out by hand."""
+        outer = self.failure, self._folds
+        self.failure = None
+        self._folds = self._folds if fold is None else [*self._folds, fold]
+        try:
+            results = self.run(graph, args)
+            return results, jnp.int32(NO_FAILURE) if self.failure is None else self.failure
+        finally:
+            self.failure, self._folds = outer
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:300]}"
+
+
+def _constant(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    with _torch.neutral_dispatch():
+        flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+        data = flat.view(torch.uint8).numpy().view(JAX_DTYPES[value.dtype])
+    return jnp.asarray(data.reshape(value.shape), jax_dtype(value.dtype))
+
+
+def _conform(result: Any, spec: Any, may_cast: bool) -> Any:
+    """Checks a converter's result against what torch says the op gives."""
+    if isinstance(spec, tuple):
+        if not isinstance(result, (tuple, list)) or len(result) != len(spec):
+            raise TypeError(f"it must return {len(spec)} results")
+        return tuple(_conform(r, s, may_cast) for r, s in zip(result, spec, strict=True))
+    if not isinstance(spec, TensorSpec):
+        return result
+    if not hasattr(result, "shape"):
+        raise TypeError(f"it returned {type(result).__name__} in place of an array")
+    dtype = jax_dtype(spec.dtype)
+    if may_cast:
+        result = cast(result, dtype)
+    if result.shape != spec.shape or result.dtype != dtype:
+        raise TypeError(
+            f"it returned {result.dtype}{list(result.shape)}, "
+            f"where torch gives {dtype}{list(spec.shape)}"
+        )
+    if not isinstance(result, Array):
+        return jnp.asarray(result)
+    # A weakly typed array would take on the dtype of whatever it meets next.
+    return lax.convert_element_type(result, dtype) if result.weak_type else result

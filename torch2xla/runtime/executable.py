@@ -1,0 +1,158 @@
+"""Compiles a pure JAX function for fixed inputs. The result holds no tensors, and can be cached."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import SingleDeviceSharding
+
+from torch2xla import _jax, counters
+from torch2xla.converters import Target
+from torch2xla.converters.context import NO_FAILURE
+from torch2xla.converters.dtypes import JAX_DTYPES
+from torch2xla.errors import CompileError, Error, explain, user_line
+from torch2xla.graph.spec import TensorSpec
+from torch2xla.lowering.walker import Check, Walker, summary
+from torch2xla.options import Options
+from torch2xla.runtime.devices import home_device, jax_device
+
+log = logging.getLogger(__name__)
+
+# Smaller state is quicker to copy back than to track.
+MIN_DONATED_BYTES = 4096
+SEED = jax.ShapeDtypeStruct((2,), np.int32)
+
+# By default XLA skips roundings such as float32 -> bfloat16 -> float32, which eager makes.
+_XLA_OPTIONS = {"xla_allow_excess_precision": False}
+_COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
+
+# A pure computation over arrays in torch's logical dimension order. It gives the new value of each
+# written input, then the results. Random numbers and checks go through the Walker.
+Function = Callable[[Walker, list[Array]], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
+    # The program rewrites this many leading inputs.
+    writes: int = 0
+
+    @cached_property
+    def device(self) -> torch.device:
+        return home_device((*self.inputs, *self.results))
+
+    @cached_property
+    def donated(self) -> tuple[int, ...]:
+        return tuple(
+            i
+            for i, spec in enumerate(self.inputs[: self.writes])
+            if spec.numel * spec.dtype.itemsize >= MIN_DONATED_BYTES and spec.device == self.device
+        )
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Takes the inputs in memory order and a seed. Gives the writes, the results and a failure code.
+
+    The failure code is there only if there are `checks`.
+    """
+
+    compiled: jax.stages.Compiled
+    checks: tuple[Check, ...]
+    # Gives the failure code beforehand, so that state updated in place needs no way back.
+    precheck: jax.stages.Compiled | None
+    is_random: bool
+    seconds: float
+
+
+def stored(spec: TensorSpec) -> jax.ShapeDtypeStruct:
+    """The array that has this tensor's bytes."""
+    shape = tuple(spec.shape[d] for d in spec.dim_order)
+    return jax.ShapeDtypeStruct(shape, JAX_DTYPES[spec.dtype])
+
+
+def compile_function(
+    function: Function, signature: Signature, target: Target, options: Options
+) -> Executable:
+    start = time.perf_counter()
+    tracer = _Tracer(function, signature, target)
+    sharding = SingleDeviceSharding(jax_device(signature.device))
+    avals = [a.update(sharding=sharding) for a in (*map(stored, signature.inputs), SEED)]
+
+    def trace(fn: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
+        return jax.jit(fn, donate_argnums=donated, keep_unused=True).trace(*avals)
+
+    def build(traced: Any) -> jax.stages.Compiled:
+        return traced.lower().compile({**_XLA_OPTIONS, **options.xla_options})
+
+    try:
+        with jax.enable_x64(True), jax.disable_jit(False), _jax.short_locations():
+            traced, precheck = trace(tracer.main, signature.donated), None
+            if tracer.checks and signature.donated:
+                check = _jax.last_output_only(traced.jaxpr)
+                if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
+                    precheck = build(trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0]))
+                else:
+                    traced = trace(_undone_on_failure(traced.jaxpr, signature), signature.donated)
+            compiled = build(traced)
+    except Error:
+        raise
+    except Exception as error:
+        remedy = (
+            "Check xla_options."
+            if options.xla_options
+            else "Please report this. To go on, wrap that code in torch.compiler.disable."
+        )
+        cause = f"XLA could not compile this graph: {summary(error)}"
+        raise CompileError(explain(cause, user_line(), remedy)) from error
+    counters.count("xla_compiles")
+    seconds = time.perf_counter() - start
+    log.info("Compiled for %s in %.2f s", target.platform, seconds)
+    return Executable(compiled, tracer.checks, precheck, tracer.is_random, seconds)
+
+
+def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[Array]]:
+    def main(*arrays: Array) -> list[Array]:
+        outputs = jaxpr_as_fun(jaxpr)(*arrays)
+        for i in signature.donated:
+            outputs[i] = jnp.where(outputs[-1] == NO_FAILURE, outputs[i], arrays[i])
+        return outputs
+
+    return main
+
+
+class _Tracer:
+    """Wraps a Function in the calling convention of an Executable, and notes what it does."""
+
+    def __init__(self, function: Function, signature: Signature, target: Target) -> None:
+        self.function, self.signature, self.target = function, signature, target
+        self.checks: tuple[Check, ...] = ()
+        self.is_random = False
+
+    def main(self, *arrays: Array) -> list[Array]:
+        signature = self.signature
+        seed = lax.bitcast_convert_type(arrays[-1], jnp.uint32)
+        walker = Walker(self.target, jax.random.wrap_key_data(seed, impl="threefry2x32"))
+        values = self.function(walker, self._logical(arrays))
+        specs = (*signature.inputs[: signature.writes], *signature.results)
+        outputs = [lax.transpose(v, spec.dim_order) for v, spec in zip(values, specs, strict=True)]
+        self.checks, self.is_random = tuple(walker.checks), walker.keys_drawn > 0
+        return outputs if walker.failure is None or not self.checks else [*outputs, walker.failure]
+
+    def _logical(self, arrays: Sequence[Array]) -> list[Array]:
+        return [
+            lax.transpose(array, tuple(map(spec.dim_order.index, range(spec.ndim))))
+            for array, spec in zip(arrays, self.signature.inputs, strict=False)
+        ]

@@ -1,0 +1,103 @@
+"""A captured graph as a callable: XLA segments, with PyTorch steps between them where needed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import fx
+
+from torch2xla import _torch, counters
+from torch2xla.converters import TABLE, Target
+from torch2xla.graph.capture import as_module
+from torch2xla.graph.ops import op_name, placeholders
+from torch2xla.graph.partition import Partition, Segment, partition
+from torch2xla.graph.spec import spec_of, tensor_specs
+from torch2xla.graph.symbols import bind, symbols_of
+from torch2xla.lowering import support
+from torch2xla.options import Options
+from torch2xla.runtime.devices import home_device, target_for
+from torch2xla.runtime.fallback import report_fallbacks
+from torch2xla.runtime.segment import SegmentRunner
+
+# Stands in for a size that depends on data, while asking whether XLA can take an op.
+_EXAMPLE_SIZE = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Callable[..., Any]
+    partition: Partition
+    runners: list[SegmentRunner]
+    fallback_ops: list[str]
+    # The converter table's generation when this was planned.
+    generation: int
+
+
+class CompiledGraph:
+    """Runs a captured graph. Inputs are written by trailing `copy_` nodes, as AOTAutograd has it."""
+
+    # AOTAutograd then passes one list, which is emptied so that activations are freed early.
+    _boxed_call = True
+
+    def __init__(self, graph: fx.Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
+        self.plan: Plan | None = None
+        self._planning = threading.Lock()
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        args = tuple(inputs)
+        inputs.clear()
+        # Dynamo has already traced any function mode into the graph.
+        with _torch.no_torch_function():
+            if _torch.observing_mode_active():
+                counters.count("torch_calls")
+                return self.in_torch(*args)
+            plan = self.plan
+            if plan is None or plan.generation != TABLE.generation:
+                plan = self._make_plan(args)
+            if plan.fallback_ops:
+                counters.count_fallbacks(plan.fallback_ops)
+            return plan.run(*args)
+
+    @cached_property
+    def in_torch(self) -> Callable[..., Any]:
+        """The graph, op by op in PyTorch."""
+        return as_module(self.graph).forward
+
+    def _make_plan(self, args: Sequence[Any]) -> Plan:
+        with self._planning:
+            if self.plan is not None and self.plan.generation == TABLE.generation:
+                return self.plan
+            generation, runners = TABLE.generation, []
+
+            def make_runner(segment: Segment) -> SegmentRunner:
+                runners.append(SegmentRunner(segment, self.options))
+                return runners[-1]
+
+            split = partition(self.graph, _Support(self.graph, args), make_runner)
+            report_fallbacks(split.fallbacks, self.options.strict)
+            ops = [op_name(node.target) for node, _ in split.fallbacks]
+            self.plan = Plan(as_module(split.graph).forward, split, runners, ops, generation)
+            return self.plan
+
+
+class _Support:
+    """Answers the partitioner's questions at the sizes of the first call."""
+
+    def __init__(self, graph: fx.Graph, args: Sequence[Any]) -> None:
+        specs = tuple(spec_of(node) for node in graph.nodes)
+        self.example = dict.fromkeys(symbols_of(specs), _EXAMPLE_SIZE)
+        self.example.update(bind(placeholders(graph), args))
+        self.target: Target = target_for(home_device(tensor_specs(specs)))
+
+    def why_not(self, node: fx.Node, data_dependent: bool) -> str | None:
+        if data_dependent:
+            return support.DATA_DEPENDENT
+        return support.why_unsupported(node, self.example, self.target)
+
+    def run_time_arguments(self, node: fx.Node) -> tuple[str, ...]:
+        return support.run_time_arguments(node, self.example, self.target)
