@@ -87,7 +87,7 @@ def converter(
     keep: schema names of arguments that `promote` leaves alone, such as an index or a mask.
     dynamic: schema names of other numeric arguments that may arrive as 0-d arrays, so that a
         number that changes between calls needs no new program.
-    rejects: called before compiling with the converter's arguments, TensorSpecs standing in for
+    rejects: called before compiling as the converter would be, with TensorSpecs in place of
         arrays. It returns why it cannot take them, or None. A rejected node is decomposed if torch
         has a decomposition, and otherwise runs in PyTorch.
     """

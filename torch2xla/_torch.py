@@ -12,6 +12,7 @@ from torch._decomp import decomposition_table
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import ShortenTraceback
+from torch._functorch.partitioners import default_partition
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
@@ -25,6 +26,7 @@ __all__ = [
     "ShortenTraceback",
     "aot_autograd",
     "decomposition_table",
+    "default_partition",
     "dynamo_config",
 ]
 

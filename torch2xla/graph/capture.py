@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch2xla.graph.effects import unwrap_checks
 from torch2xla.graph.ops import view_root
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
 
@@ -44,6 +45,7 @@ def capture(module: fx.GraphModule) -> fx.Graph:
             copies[node] = copy.args[0]  # type: ignore[assignment]
         elif node.target in (aten.as_strided.default, aten.as_strided_copy.default):
             _read_from_root(copy)
+    unwrap_checks(graph)
     return graph
 
 
