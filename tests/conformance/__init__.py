@@ -1,0 +1,1 @@
+"""Runs PyTorch's own operator and module databases through the backend."""

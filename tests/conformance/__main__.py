@@ -1,0 +1,3 @@
+from tests.conformance.cli import main
+
+main()
