@@ -241,24 +241,3 @@ def masked_scatter_backward(ctx: Context, grad: Array, mask: Array, sizes: Any) 
     blank = full(ctx.out, 0).ravel()
     slices = Slices.at(blank, {0: where(mask, jnp.cumsum(mask) - 1, cast(size, jnp.int32))})
     return slices.write(blank, grad.ravel()).reshape(ctx.out.shape)
-
-
-@converter(aten.embedding.default)
-def embedding(ctx: Context, weight: Array, ids: Array, padding_idx: int = -1, *_: Any) -> Array:
-    rows = Slices.at(weight, {0: checked(ctx, ids, weight.shape[0], OUT_OF_RANGE)}).read(weight)
-    if padding_idx < 0:
-        return rows
-    # Under jax.grad, the padding row gets no gradient. XLA folds this selection away.
-    return where(lax.expand_dims(ids == padding_idx, [-1]), lax.stop_gradient(rows), rows)
-
-
-@converter(aten.embedding_dense_backward.default, promote=True, keep=("indices",))
-def embedding_backward(
-    ctx: Context, grad: Array, ids: Array, rows: Size, padding_idx: int, by_frequency: bool
-) -> Array:
-    if by_frequency:
-        counts = jnp.zeros(rows, grad.dtype).at[ids].add(1)
-        grad = grad / counts[ids][..., None]
-    if padding_idx >= 0:
-        ids = where(ids == padding_idx, -1, ids)
-    return Slices.at(ctx.out, {0: ids}).add(jnp.zeros(ctx.out.shape, grad.dtype), grad)
