@@ -127,7 +127,7 @@ def _advanced(ctx: Context, x: Array, indices: Sequence[Array | None]) -> Slices
     return Slices.at(x, given)
 
 
-def _masked_read(x: TensorSpec, indices: Sequence[Any]) -> str | None:
+def _masked_read(ctx: Context, x: TensorSpec, indices: Sequence[Any]) -> str | None:
     return "a mask makes its size depend on data" if any(map(_is_mask, indices)) else None
 
 
@@ -136,7 +136,9 @@ def index(ctx: Context, x: Array, indices: Sequence[Array | None]) -> Array:
     return _advanced(ctx, x, indices).read(x)
 
 
-def _mixed_mask(x: TensorSpec, indices: Sequence[Any], *_: Any, **__: Any) -> str | None:
+def _mixed_mask(
+    ctx: Context, x: TensorSpec, indices: Sequence[Any], *_: Any, **__: Any
+) -> str | None:
     given = [index for index in indices if index is not None]
     if len(given) > 1 and any(map(_is_mask, given)):
         return "a mask among other indices makes their size depend on data"

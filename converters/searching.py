@@ -72,7 +72,7 @@ def nonzero_static(ctx: Context, x: Array, *, size: Any, fill_value: int) -> Arr
     return where(real, cast(found, ctx.out.dtype), fill_value)
 
 
-def _unknown_length(repeats: Any, *, output_size: Any = None) -> str | None:
+def _unknown_length(ctx: Context, repeats: Any, *, output_size: Any = None) -> str | None:
     return "without output_size, its size depends on data" if output_size is None else None
 
 

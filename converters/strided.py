@@ -62,7 +62,11 @@ def _view(memory: Array, shape: Sequence[Size], stride: Sequence[Size], offset: 
 
 
 def _reads_outside(
-    x: TensorSpec, size: Sequence[Size], stride: Sequence[Size], offset: Size | None = None
+    ctx: Context,
+    x: TensorSpec,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    offset: Size | None = None,
 ) -> str | None:
     numbers = (*size, *stride, *x.shape, *x.stride, x.offset, offset or 0)
     if not all(isinstance(n, int) for n in numbers) or 0 in size:
