@@ -40,11 +40,10 @@ class Plan:
 class CompiledGraph:
     """Runs a captured graph. Inputs are written by trailing `copy_` nodes, as AOTAutograd has it."""
 
-    # AOTAutograd then passes one list, which is emptied so that activations are freed early.
-    _boxed_call = True
-
     def __init__(self, graph: fx.Graph, options: Options) -> None:
         self.graph, self.options = graph, options
+        # AOTAutograd then passes the inputs as one list.
+        self._boxed_call = True
         self.plan: Plan | None = None
         self._planning = threading.Lock()
 
