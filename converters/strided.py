@@ -68,9 +68,11 @@ def _reads_outside(
     stride: Sequence[Size],
     offset: Size | None = None,
 ) -> str | None:
-    numbers = (*size, *stride, *x.shape, *x.stride, x.offset, offset or 0)
+    numbers = (*size, *stride, *x.shape, *x.stride, offset or 0)
     if not all(isinstance(n, int) for n in numbers) or 0 in size:
         return None
+    if offset is not None and not isinstance(x.offset, int):
+        return "its input's place in memory changes from call to call"
     start = 0 if offset is None else offset - x.offset
     inside = x.numel and start >= 0 and start + _extent(size, stride) <= _extent(x.shape, x.stride)
     distinct = [1 if step == 0 else n for n, step in zip(x.shape, x.stride, strict=True)]

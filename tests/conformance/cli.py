@@ -4,6 +4,8 @@ A run resumes from its folder's log. Shards that share a folder add up to one re
 """
 
 import argparse
+import gc
+import logging
 import multiprocessing
 import signal
 import sys
@@ -43,8 +45,9 @@ def pending(options, record, started):
         return False
     if (record["seed"], record["all_samples"]) != (options.seed, options.all_samples):
         return True
-    failed = record["status"] == "crash" or results.problem(record)
-    return options.rerun == "all" or (options.rerun == "failed" and bool(failed))
+    if record["status"] == "crash" or options.rerun == "all":  # an interrupted run looks the same
+        return True
+    return options.rerun == "failed" and results.problem(record) is not None
 
 
 def work(options, started):
@@ -54,7 +57,10 @@ def work(options, started):
     shard, shards = map(int, options.shard.split("/"))
     log, done = options.folder / f"{shard}-of-{shards}.jsonl", results.load(options.folder)
     run = {"seed": options.seed, "all_samples": options.all_samples}
-    for name, entry in list(entries().items())[shard - 1 :: shards]:
+    share = list(entries().items())[shard - 1 :: shards]
+    gc.freeze()  # Dynamo collects garbage after each graph, and the databases are large
+    logging.disable(logging.ERROR)
+    for name, entry in share:
         checks = [c for c in entry.checks() if selected(options, name, c)]
         checks = [c for c in checks if pending(options, done.get((name, c)), started)]
         if not checks:

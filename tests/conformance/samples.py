@@ -95,10 +95,8 @@ class Operator(Entry):
         ]
 
     def _generate(self, check, dtype):
-        inputs = self.info.sample_inputs(
-            "cpu", dtype, requires_grad=check == "gradient", set_seed=False
-        )
-        for s in inputs:
+        # OpInfo.sample_inputs is this, plus a slow search of the stack for a running unittest.
+        for s in self.info.sample_inputs_func(self.info, "cpu", dtype, check == "gradient"):
             yield Sample(self.info.op, (s.input, *s.args), s.kwargs, s.output_process_fn_grad)
 
 

@@ -67,17 +67,28 @@ def _plain(argument: Any) -> Any:
     return list(argument) if isinstance(argument, list) else argument
 
 
+def _reads_by_strides(node: fx.Node) -> bool:
+    return any("as_strided" in str(user.target) for user in node.users)
+
+
 def _inline(trace: fx.Graph, node: fx.Node) -> list[fx.Node]:
     graph = node.graph
     copies = dict(zip(placeholders(trace), node.all_input_nodes, strict=True))
     inputs = set(copies)
     with graph.inserting_before(node):
+        for traced, source in copies.items():
+            if _reads_by_strides(traced):
+                # The trace's strides are those of a contiguous input, so it has to be given one.
+                copies[traced] = graph.call_function(torch.ops.aten.clone.default, (source,))
+                copies[traced].meta["spec"] = spec_of(traced)
         result: Any = graph.graph_copy(trace, copies)
     added = [copy for original, copy in copies.items() if original not in inputs]
     for copy in added:
         copy.meta.update({key: node.meta.get(key) for key in ("stack_trace", "module_path")})
     if isinstance(spec_of(node), TensorSpec):
         return [*added, replace_with(node, result[0] if isinstance(result, tuple) else result)]
-    added += [replace_with(user, result[user.args[1]]) for user in [*node.users] if is_getitem(user)]
+    added += [
+        replace_with(user, result[user.args[1]]) for user in [*node.users] if is_getitem(user)
+    ]
     graph.erase_node(node)
     return added
