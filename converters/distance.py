@@ -15,7 +15,7 @@ from torch2xla.converters.registry import aten, converter
 def _norm(gaps: Array, p: float) -> Array:
     gaps = jnp.abs(gaps)
     if p == 0:
-        return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
+        return jnp.where(gaps > 0, 1, gaps).sum(-1)
     if p == 1:
         return gaps.sum(-1)
     if p == math.inf:

@@ -126,6 +126,10 @@ def _like(other: Array, x: Array) -> Array:
     return other.reshape(x.shape) if other.size == x.size else other
 
 
+def _floored(log: Array) -> Array:
+    return jnp.where(log < -100, -100, log)
+
+
 @converter(aten.binary_cross_entropy.default, promote=True)
 def binary_cross_entropy(
     ctx: Context, x: Array, target: Array, weight: Array | None, reduction: int
@@ -134,7 +138,7 @@ def binary_cross_entropy(
         message = f"all elements of {name} should be between 0 and 1"
         ctx.check((values >= 0) & (values <= 1), RuntimeError, message)
     target = _like(target, x)
-    loss = (target - 1) * jnp.maximum(jnp.log1p(-x), -100) - target * jnp.maximum(jnp.log(x), -100)
+    loss = (target - 1) * _floored(jnp.log1p(-x)) - target * _floored(jnp.log(x))
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
