@@ -10,7 +10,7 @@ from torch import fx
 from torch2xla import _torch
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
-from torch2xla.graph.recurrent import REPLACEMENTS
+from torch2xla.graph.whole_ops import keep_ops_whole
 from torch2xla.options import Options, parse_options
 from torch2xla.runtime import fallback, memory
 from torch2xla.runtime.executor import CompiledGraph
@@ -47,19 +47,8 @@ def compile_dynamo_graph(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    keep_recurrent_layers_whole(module)
+    keep_ops_whole(module)
     return compiler(module, example_inputs)
-
-
-def keep_recurrent_layers_whole(module: fx.GraphModule) -> None:
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            calls = [n for n in part.graph.nodes if n.op == "call_function"]
-            recurrent = [n for n in calls if any(n.target is fn for fn in REPLACEMENTS)]
-            for node in recurrent:
-                node.target = REPLACEMENTS[node.target]
-            if recurrent:
-                part.recompile()
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
