@@ -79,15 +79,6 @@ def embedding_bag(
     return as_results(ctx, [out, bags, sizes, winners])
 
 
-def _frequencies(ctx: Context, indices: Array, num_weights: Any) -> Array:
-    """What scale_grad_by_freq divides each index's gradient by."""
-    counts = jnp.zeros(num_weights, np.int32).at[indices].add(1)
-    if ctx.spec("indices").device.type == "cpu":
-        # torch's CPU kernel takes, for the k-th distinct index, the count of the k-th sorted one.
-        indices = jnp.sort(indices)[(jnp.cumsum(counts > 0) - 1)[indices]]
-    return counts[indices]
-
-
 @converter(aten._embedding_bag_dense_backward.default)
 def embedding_bag_dense_backward(
     ctx: Context,
@@ -114,7 +105,8 @@ def embedding_bag_dense_backward(
     if per_sample_weights is not None:
         rows *= widen(per_sample_weights)[:, None]
     if scale_grad_by_freq:
-        rows /= cast(_frequencies(ctx, indices, num_weights), rows.dtype)[:, None]
+        counts = jnp.zeros(num_weights, np.int32).at[indices].add(1)
+        rows /= cast(counts[indices], rows.dtype)[:, None]
     rows = jnp.where((indices == padding_idx)[:, None], 0, rows)
     return cast(total.at[indices].add(rows), ctx.out.dtype)
 

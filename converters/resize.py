@@ -21,6 +21,9 @@ from torch2xla.graph.ops import arguments
 # Positions are worked out in torch's own precision, since rounding decides which pixel is nearest.
 Table = Callable[[int, int, bool, float | None, Any], Taps]
 
+# torch has another kernel for results whose sides add up to no more than this.
+_SMALL_IMAGE = 128
+
 
 def _step(size: int, count: int, corners: bool, scale: float | None, real: Any) -> Any:
     if corners:
@@ -87,6 +90,13 @@ def _tables(
 ) -> list[Taps]:
     named: dict[str, Any] = arguments(ctx.node)
     scales = [value for name, value in named.items() if name.startswith("scales")]
+    is_small = len(counts) > 1 and sum(counts) <= _SMALL_IMAGE
+    if "align_corners" not in named and (is_small or "grad_output" in named):
+        # These nearest kernels work in float32, and the plain one ignores a scale near 1 or 2.
+        real = np.float32
+        if "exact" not in str(ctx.node.target):
+            axes = zip(sizes, counts, scales, strict=True)
+            scales = [None if count in (size, 2 * size) else scale for size, count, scale in axes]
     return [
         table(size, count, named.get("align_corners", False), scale, real)
         for size, count, scale in zip(sizes, counts, scales, strict=True)

@@ -49,7 +49,9 @@ def rnn_layer_backward(
 ) -> list[Tensor]:
     """The gradients of `x`, the state and the weights."""
     layer = partial(_layer_in_torch, cell, biases=biases, reverse=reverse)
-    x_grad, state_grads, weight_grads = torch.func.vjp(layer, x, state, weights)[1](grads)
+    with torch.enable_grad():  # or oneDNN keeps no workspace for its backward
+        _, pull = torch.func.vjp(layer, x, state, weights)
+    x_grad, state_grads, weight_grads = pull(grads)
     return _fresh([x_grad, *state_grads, *weight_grads])
 
 
