@@ -1,0 +1,69 @@
+"""Every elementwise op in op_db, at zeros, infinities, NaN and the limits of its dtype."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import binary_ufuncs, unary_ufuncs
+
+from tests.helpers import compile_strict, on_xla
+
+SIZES = [0.0, 1e-20, 1e-4, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 11.3, 30.0, 80.0, 1e4, 1e20]
+FEW_SIZES = [0.0, 0.3, 1.0, 2.0, 7.5, 1e4]
+
+# pattern -> the inputs that are left out, with the reason beside it.
+LEFT_OUT = {}
+
+
+def values(dtype, sizes):
+    if dtype.is_floating_point:
+        sizes = torch.tensor([*sizes, torch.inf], dtype=torch.float64)
+        return torch.cat([sizes, -sizes, sizes.new_tensor([torch.nan])]).to(dtype)
+    limits = torch.iinfo(dtype)
+    return torch.tensor([0, 1, -1, 2, -3, 7, 64, 100, limits.max, limits.min + 1]).to(dtype)
+
+
+def calls(infos, dtype, args):
+    found = {}
+    for info in infos:
+        kwargs = info.sample_kwargs("cpu", dtype, args[0])[0]
+        divides = any(word in info.name for word in ("div", "mod", "remainder"))
+        given = (args[0], args[-1] | 1) if divides and not dtype.is_floating_point else args
+        try:
+            state, expected = torch.get_rng_state(), info.op(*given, **kwargs)
+        except (RuntimeError, TypeError, AssertionError):
+            continue
+        if torch.equal(state, torch.get_rng_state()) and info.name != "chalf":
+            found[info.full_name] = (info.op, given, kwargs, expected)
+    return found
+
+
+def mismatch(name, args, ours, expected):
+    if not isinstance(expected, torch.Tensor):
+        return next(filter(None, map(mismatch, [name] * 2, [args] * 2, ours, expected)), None)
+    tolerance = {2: 2e-2, 4: 1e-4}.get(expected.real.element_size(), 1e-7)
+    tolerance *= expected.is_floating_point() or expected.is_complex()
+    close = torch.isclose(ours, expected, tolerance, tolerance / 10, equal_nan=True)
+    for pattern, left_out in LEFT_OUT.items():
+        if fnmatchcase(name, pattern):
+            close |= left_out(*args)
+    wrong = [t[~close][:6].tolist() for t in (*args, ours, expected)]
+    return None if close.all() else f"{name}: inputs, ours, eager = {wrong}"
+
+
+SLOW = [pytest.param(d, marks=pytest.mark.slow) for d in (torch.float64, torch.bfloat16, torch.int8)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, *SLOW], ids=str)
+@pytest.mark.parametrize("operands", [1, 2])
+def test_elementwise_ops_at_extremes(operands, dtype):
+    x = values(dtype, SIZES if operands == 1 else FEW_SIZES)
+    args = (x,) if operands == 1 else tuple(torch.cartesian_prod(x, x).t().contiguous())
+    found = calls(unary_ufuncs if operands == 1 else binary_ufuncs, dtype, args)
+    assert len(found) > 40
+    with on_xla():
+        results = compile_strict(lambda: [op(*a, **k) for op, a, k, _ in found.values()])()
+    pairs = zip(found.items(), results, strict=True)
+    wrong = [mismatch(name, call[1], ours, call[3]) for (name, call), ours in pairs]
+    assert not any(wrong), "\n".join(filter(None, wrong))

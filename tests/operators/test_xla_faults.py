@@ -1,0 +1,77 @@
+"""Places where XLA, left to itself, gives a wrong answer or a slow program."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch2xla
+from tests.operators.checks import EXACT, assert_all_match
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_large_reductions_keep_nan(dtype):
+    functions = {
+        "extremes": lambda x: (x.amax(1), x.amin(0), x.max(), *x.aminmax(dim=1), *x.max(1)),
+        "norms": lambda x: [torch.linalg.vector_norm(x, p, 1) for p in (torch.inf, -torch.inf)],
+        "logsumexp": lambda x: x.logsumexp(1).isnan(),
+        "fused relu": lambda x: x.relu().sum(1).isnan(),
+        "fused clamp": lambda x: (x.clamp(-1, 1).mean(1).isnan(), F.relu6(x).sum(1).isnan()),
+        "fused maximum": lambda x: [f(x, x[0]).sum(1).isnan() for f in (torch.max, torch.min)],
+    }
+    x = torch.randn(4, 6000).to(dtype)
+    x[1, 4321], x[2, 7], x[2, 9] = torch.nan, torch.inf, -torch.inf
+    assert_all_match(functions, x)
+
+
+def written(x, where, source):
+    y = x + 1
+    y[where] = source(y).clone()
+    return y.reshape(1, *y.shape) if y.ndim == 2 else y.flatten()
+
+
+def test_a_write_reads_only_the_old_values():
+    functions = {
+        "shift": lambda x, i: written(x, slice(1, None), lambda y: y[:-1]),
+        "short shift": lambda x, i: written(x, slice(1, 3), lambda y: y[:2]),
+        "columns": lambda x, i: written(x, (slice(None), slice(2, 4)), lambda y: y[:, 1:3]),
+        "reversed row": lambda x, i: written(x, 2, lambda y: y[2].flip(0)),
+        "indexed row": lambda x, i: written(x, i, lambda y: y[2:3].flip(1)),
+        "after a view": lambda x, i: written(x.view(4, 4, 9), slice(1, 2), lambda y: y[1].flip(0)),
+    }
+    assert_all_match(functions, torch.arange(144).view(16, 9), torch.tensor([2]), **EXACT)
+
+
+def test_division_is_not_a_multiplication_by_the_reciprocal():
+    functions = {
+        "number": lambda x, d: (x / 41).floor(),
+        "broadcast": lambda x, d: (x / d).long(),
+        "rounded": lambda x, d: (x.div(41, rounding_mode="trunc"), x // d),
+        "huge divisor": lambda x, d: (x * 1e33) / (d * 5e36),
+    }
+    assert_all_match(functions, torch.arange(2000.0) * 41, torch.tensor([41.0]), **EXACT)
+
+
+def test_adding_and_removing_a_large_number_rounds():
+    assert_all_match({"round": lambda x: (x + 3 * 2.0**22) - 3 * 2.0**22}, torch.randn(9) * 5)
+
+
+def test_whole_powers_have_whole_logarithms():
+    functions = {"log2": lambda n: (2**n).log2(), "exp2": lambda n: n.exp2()}
+    assert_all_match(functions, torch.arange(-100.0, 100.0), **EXACT)
+    assert_all_match({"log10": torch.log10}, 10.0 ** torch.arange(11.0), **EXACT)
+
+
+def test_a_cache_write_copies_nothing():
+    class Step(torch.nn.Module):
+        def forward(self, cache, at, new, query):
+            cache = cache.index_copy(2, at, new)
+            return cache, query @ cache
+
+    args = torch.zeros(1, 4, 96, 8), torch.tensor([3]), torch.ones(1, 4, 1, 8), torch.ones(4, 1, 96)
+    fn, params, buffers = torch2xla.to_jax(Step(), args)
+    step = jax.jit(lambda *a: fn(params, buffers, *a)[0], donate_argnums=0)
+    program = step.lower(*(np.asarray(a) for a in args)).compile().as_text()
+    copies = [line for line in program.splitlines() if " copy(" in line and "4,96,8]" in line]
+    assert " scatter(" in program and not copies
