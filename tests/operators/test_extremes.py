@@ -4,8 +4,9 @@ from fnmatch import fnmatchcase
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import binary_ufuncs, unary_ufuncs
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
+from tests.conformance.samples import entries
 from tests.helpers import compile_strict, on_xla
 
 SIZES = [0.0, 1e-20, 1e-4, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 11.3, 30.0, 80.0, 1e4, 1e20]
@@ -60,7 +61,8 @@ SLOW = [pytest.param(d, marks=pytest.mark.slow) for d in (torch.float64, torch.b
 def test_elementwise_ops_at_extremes(operands, dtype):
     x = values(dtype, SIZES if operands == 1 else FEW_SIZES)
     args = (x,) if operands == 1 else tuple(torch.cartesian_prod(x, x).t().contiguous())
-    found = calls(unary_ufuncs if operands == 1 else binary_ufuncs, dtype, args)
+    kind = UnaryUfuncInfo if operands == 1 else BinaryUfuncInfo
+    found = calls([e.info for e in entries().values() if isinstance(e.info, kind)], dtype, args)
     assert len(found) > 40
     with on_xla():
         results = compile_strict(lambda: [op(*a, **k) for op, a, k, _ in found.values()])()

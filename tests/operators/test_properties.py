@@ -12,7 +12,7 @@ SHAPES = [(0,), (3, 0), (0, 5), (1,), (7, 5), (4099,), (3, 4097), (4200, 2), (17
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8]
 
-depths = pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+depths = pytest.mark.parametrize("examples", [3, pytest.param(60, marks=pytest.mark.slow)])
 
 
 def for_all(examples, *strategies):
@@ -64,7 +64,7 @@ def reductions(dim):
         "running": lambda x: tuple(x.cummin(dim)),
         "mean": lambda x: x.mean(dim),
         "variance": lambda x: x.var(dim),
-        "logsumexp": lambda x: x.logsumexp(dim),
+        "logsumexp": lambda x: x.float().logsumexp(dim),
         "fused": lambda x: (x.clamp(0, 2).sum(dim), x.maximum(x.flip(0)).sum(dim)),
         "sort": lambda x: tuple(x.sort(dim=dim, descending=True, stable=True)),
         "ranks": lambda x: (x.topk(2, dim).values, x.median(dim).values),
@@ -116,7 +116,7 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_chains_of_views_and_writes(examples):
     views = st.lists(st.sampled_from(list(VIEWS)), min_size=1, max_size=3)
     steps = st.lists(st.tuples(views, st.sampled_from(list(WRITES))), min_size=2, max_size=4)

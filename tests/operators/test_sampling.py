@@ -17,7 +17,7 @@ SIMPLE = {
     "randn complex": lambda x: torch.randn(COUNT, dtype=torch.cfloat).imag,
     "randint": lambda x: torch.randint(-3, 4, (COUNT,)),
     "randint wide": lambda x: torch.randint_like(x, 2**50, dtype=torch.int64),
-    "random_": lambda x: x.to(torch.uint8).random_(),
+    "random_": lambda x: torch.ops.aten.random(x.to(torch.uint8)),
     "randperm": lambda x: torch.randperm(COUNT).diff(),
     "uniform_": lambda x: x.clone().uniform_(-2, 5),
     "normal": lambda x: torch.normal(x * 3, x / 2),
@@ -41,7 +41,7 @@ BY_REJECTION = {
 }
 
 
-@pytest.mark.parametrize("samplers", [SIMPLE, BY_REJECTION], ids=["simple", "by rejection"])
+@pytest.mark.parametrize("samplers", [SIMPLE, pytest.param(BY_REJECTION, marks=pytest.mark.slow)])
 def test_draws_match_eager_in_distribution_and_follow_the_seed(samplers):
     def draw(x):
         return {name: sampler(x) for name, sampler in samplers.items()}

@@ -13,7 +13,7 @@ NAN, INF = float("nan"), float("inf")
 def test_scalars_widen_a_result_only_across_kinds():
     functions = {
         "int by 0-d long": lambda i, h, long, double: i * long,
-        "half by 0-d double": lambda i, h, long, double: h + double,
+        "half by 0-d double": lambda i, h, long, double: h * double,
         "int by 0-d double": lambda i, h, long, double: i - double,
         "int by float": lambda i, h, long, double: i * 1.5,
         "bool plus int": lambda i, h, long, double: (i > 0) + 2,
@@ -74,11 +74,9 @@ def test_advanced_indexing():
         "in the middle": lambda x, i: x[:, i],
         "0-d": lambda x, i: x[:, i[1].clone()[None]],
         "whole slices": lambda x, i: x.gather(1, (i % 4)[None, :, None].expand(3, 3, 5)),
-        "scatter of slices": lambda x, i: x.scatter(2, (i % 5).expand(2, 4, 3), x * 2),
+        "scatter of slices": lambda x, i: x.scatter(2, (i % 5).expand(2, 4, 3), x[1:, :, 2:]),
     }
     x = torch.randn(3, 4, 5, requires_grad=True)
-    assert_all_match(functions, x, torch.tensor([2, -2, 0]), grad=False)
-    del functions["scatter of slices"]  # torch has no gradient for a source larger than the index
     assert_all_match(functions, x, torch.tensor([2, -2, 0]), grad=True)
 
 
@@ -156,7 +154,7 @@ def test_foreach_ops():
         "lerp": lambda a, b: torch._foreach_lerp(a, b, 0.1),
         "power": lambda a, b: (torch._foreach_pow(a, 2), torch._foreach_pow(0.9, a)),
         "bounds": lambda a, b: torch._foreach_clamp_max(torch._foreach_maximum(a, b), 0.5),
-        "reductions": lambda a, b: (torch._foreach_norm(a), torch._foreach_max(a)),
+        "reductions": lambda a, b: (torch._foreach_norm(a), torch.ops.aten._foreach_max(a)),
         "in place": lambda a, b: (torch._foreach_copy_(b, a), torch._foreach_zero_(a))[:0],
     }
     lists = [[torch.randn(3), torch.randn(2, 2).double()] for _ in range(2)]
