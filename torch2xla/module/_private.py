@@ -1,0 +1,69 @@
+"""The private Dynamo and nn.Module names that `wrap` needs, and their differences by version."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import config, eval_frame
+from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch.nn.modules import module as nn_module
+
+__all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
+
+GLOBAL_HOOKS = (
+    nn_module._global_forward_pre_hooks,
+    nn_module._global_forward_hooks,
+    nn_module._global_backward_pre_hooks,
+    nn_module._global_backward_hooks,
+)
+
+# Keeps our graphs from counting towards the limit of a user's own torch.compile of the same code.
+_ISOLATED = (
+    {"isolate_recompiles": True}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    else {}
+)
+
+
+def dynamo_decorator(
+    backend: Callable[..., Any],
+    fullgraph: bool,
+    dynamic: bool | None,
+    make_callback: Callable[..., CatchErrorsWrapper],
+) -> Callable[..., Any]:
+    """What torch.compile applies, with our own callback for the frames that miss its cache."""
+    context: Any = eval_frame.optimize(backend, nopython=fullgraph, dynamic=dynamic, **_ISOLATED)
+    if isinstance(context, eval_frame.OptimizeContext):  # else Dynamo is switched off
+        stock: Any = context.callback
+        context.callback = make_callback(stock._torchdynamo_orig_backend, stock.hooks)
+    return context
+
+
+def convert_unfiltered(callback: CatchErrorsWrapper, frame: Any, entry: Any, state: Any) -> Any:
+    """Compiles a frame even if it is in one of the files that Dynamo skips."""
+    return callback._torchdynamo_orig_backend(frame, entry, callback.hooks, state, skip=1)
+
+
+def stance() -> str:
+    return eval_frame._stance.stance
+
+
+def graph_count(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def discard_graph(guard_manager: Any) -> None:
+    """Drops one compiled frame from its code's cache, as Dynamo does when a guarded object dies."""
+    entry, cache = guard_manager.cache_entry, guard_manager.extra_state
+    if entry is not None and cache is not None:
+        cache.invalidate(entry, DeletedGuardManagerWrapper("its torch2xla wrapper was dropped"))
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -1,0 +1,52 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from torch2xla.errors import OptionError, explain, user_line
+from torch2xla.module._private import OptimizedModule
+from torch2xla.module.compiler import Compiler
+from torch2xla.module.function import WrappedFunction
+from torch2xla.module.settings import Settings
+from torch2xla.module.wrapper import Wrapper, is_scripted, wrap_module
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+
+
+def wrap(
+    model: Model, fullgraph: bool = False, dynamic: bool | None = None, **options: Any
+) -> Model:
+    """A module or function that behaves like `model` and runs on XLA.
+
+    A module's wrapper shares its weights, attributes and hooks, and `model` itself stays eager.
+    Calls, `forward`, children and Hugging Face's `generate` are all compiled.
+
+    `fullgraph` and `dynamic` mean what they do in `torch.compile`, and `options` are the backend's.
+    """
+    settings = Settings(fullgraph, dynamic, options)
+    if isinstance(model, Wrapper | WrappedFunction):
+        compiler = model._xla_compiler if isinstance(model, Wrapper) else model._compiler
+        if settings in (Settings(), compiler.settings):
+            return model
+    original: Any = unwrap(model)
+    if isinstance(original, type) or not callable(original):
+        cause = f"wrap takes a module or a function, and got {original!r:.80}."
+        raise OptionError(explain(cause, user_line(), "Pass an instance of torch.nn.Module."))
+    if not isinstance(original, nn.Module):
+        return WrappedFunction(original, Compiler(settings))  # type: ignore[return-value]
+    if is_scripted(original):
+        cause = "wrap cannot compile a TorchScript module."
+        raise OptionError(explain(cause, user_line(), "Pass the module that it was made from."))
+    return wrap_module(original, Compiler(settings))
+
+
+def unwrap(model: Model) -> Model:
+    """The original of what `wrap` or `torch.compile` gave. Anything else comes back as it is."""
+    inner: Any = model
+    while isinstance(inner, Wrapper | OptimizedModule | WrappedFunction):
+        inner = inner.__wrapped__ if isinstance(inner, WrappedFunction) else inner._orig_mod
+    return inner

@@ -1,0 +1,118 @@
+"""The compiled entry points of one wrapper and of the children reached through it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import fx
+
+from torch2xla import _torch, backend, counters
+from torch2xla.module import _private
+from torch2xla.module._private import GLOBAL_HOOKS
+from torch2xla.module.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
+from torch2xla.module.settings import Settings
+from torch2xla.options import Options
+from torch2xla.runtime import fallback
+
+Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
+
+_serial_numbers = itertools.count()
+
+
+class Compiler:
+    """Holds no module, so its graphs go when the last wrapper that uses it does."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # Child wrappers by their module's id, so that one that is still held is handed out again.
+        self.wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._kept: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def entry(self, template: Callable[..., Any], key: Hashable) -> Entry:
+        return self.kept((template, key), lambda: Entry(template, self.settings))
+
+    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._kept:
+            with self._lock:
+                if key not in self._kept:
+                    self._kept[key] = make()
+        return self._kept[key]
+
+
+class Entry:
+    """A function compiled by Dynamo, with graphs and a recompile limit of its own."""
+
+    def __init__(
+        self, template: Callable[..., Any], settings: Settings, compile_graph: Backend | None = None
+    ) -> None:
+        self._function = _with_own_code(template)
+        self._settings, self._compile_graph = settings, compile_graph
+        # After a graph break, graphs hang on the model's own code, which outlives this entry.
+        self._guards: list[Any] = []
+        weakref.finalize(self, _discard_graphs, self._guards).atexit = False
+        self._plain = self._compile()
+        self._hooked: tuple[Any, Callable[..., Any]] = (None, self._plain)
+
+    def __call__(self, *args: Any) -> Any:
+        if _torch.observing_mode_active():
+            counters.count("torch_calls")
+            return self._function(*args)
+        run = self._for_global_hooks() if any(GLOBAL_HOOKS) else self._plain
+        while True:
+            try:
+                if _private.stance().endswith("then_compile"):
+                    with tracing_settings():  # these stances bring a callback of their own
+                        return run(*args)
+                return run(*args)
+            except CompiledMeanwhile:
+                pass
+
+    def _for_global_hooks(self) -> Callable[..., Any]:
+        """Dynamo has no guard on the global hooks, so each set of them gets graphs of its own."""
+        hooks = [tuple(table.values()) for table in GLOBAL_HOOKS]
+        if self._hooked[0] != hooks:
+            self._hooked = (hooks, self._compile())
+        return self._hooked[1]
+
+    def _compile(self) -> Callable[..., Any]:
+        settings, compile_graph = self._settings, self._compile_graph
+
+        # Dynamo tells graphs apart by their backend's identity.
+        def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            compile_ = compile_graph or backend.compile_dynamo_graph
+            return compile_(module, example_inputs, settings.options)
+
+        xla_jax.reset = fallback.forget_reports  # type: ignore[attr-defined]
+        callback = partial(FrameCompiler, entry=self._function.__code__, guards=self._guards)
+        decorate = _private.dynamo_decorator(
+            xla_jax, settings.fullgraph, settings.dynamic, callback
+        )
+        return decorate(self._function)
+
+
+def _with_own_code(template: Any) -> FunctionType:
+    """Dynamo keeps graphs by code object, and what it has learnt of shapes by file and line."""
+    code = template.__code__.replace(co_filename=f"<torch2xla.wrap {next(_serial_numbers)}>")
+    return FunctionType(code, template.__globals__, template.__name__)
+
+
+def _discard_graphs(guards: list[Any]) -> None:
+    while guards:
+        _private.discard_graph(guards.pop())
+
+
+def call(callee: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return callee(*args, **kwargs)
+
+
+def call_method(
+    method: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    return method(module, *args, **kwargs)
