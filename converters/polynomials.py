@@ -51,11 +51,10 @@ for _kind, _first in _CHEBYSHEV.items():
 
 _family("hermite_polynomial_h", lambda x: 2 * x, lambda x, k, p, q: 2 * (x * q - k * p), True)
 _family("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * q - k * p, True)
+# These two step by a difference, which is exactly zero where the polynomials are constant.
 _family(
     "laguerre_polynomial_l",
     lambda x: 1 - x,
-    lambda x, k, p, q: ((2 * k + (1 - x)) * q - k * p) / (k + 1),
+    lambda x, k, p, q: q + (k * (q - p) - x * q) / (k + 1),
 )
-_family(
-    "legendre_polynomial_p", lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * q - k * p) / (k + 1)
-)
+_family("legendre_polynomial_p", lambda x: x, lambda x, k, p, q: x * q + k * (x * q - p) / (k + 1))

@@ -8,11 +8,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from jax.scipy import special
 
 from torch2xla.converters.arrays import broadcast, full, where
 from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, jax_dtype
 from torch2xla.converters.registry import aten, converter, prims
 from torch2xla.converters.unary import unary
 
@@ -71,17 +73,18 @@ def polygamma(ctx: Context, order: int, x: Array) -> Array:
     return (-1) ** (order + 1) * math.exp(math.lgamma(order + 1)) * _zeta(full(x, order + 1), x)
 
 
-def _with_limits(fn: Callable[..., Array], at_infinite_a: int) -> Callable[..., Array]:
-    def incomplete_gamma(a: Array, x: Array) -> Array:
+def _incomplete_gamma(name: str, fn: Callable[..., Array], at_infinite_a: int) -> None:
+    @converter(getattr(aten, name).default, getattr(prims, name).default, promote=True)
+    def apply(ctx: Context, a: Array, x: Array) -> Array:
+        a, x = broadcast(a, ctx.out.shape), broadcast(x, ctx.out.shape)
         low = (x == 0) | (a == np.inf)
         high = (a == 0) | (x == np.inf)
-        # XLA's series would never converge for these.
-        value = fn(where(low | high, 1, a), where(low | high, 1, x))
+        # XLA's series cancels terms as large as a * log(a), which float32 cannot afford.
+        wide = jax_dtype(torch.float64) if ctx.platform in ("cpu", "cuda") else a.dtype
+        value = fn(*(cast(where(low | high, 1, operand), wide) for operand in (a, x)))
         value = where(low, at_infinite_a, where(high, 1 - at_infinite_a, value))
-        undefined = (a < 0) | (x < 0) | ((a == x) & low & high) | (a != a) | (x != x)
+        undefined = (a < 0) | (x < 0) | ((a == x) & low & high) | ((a == 0) & (x != x))
         return where(undefined, np.nan, value)
-
-    return incomplete_gamma
 
 
 def _binary(fn: Callable[..., Array], *ops: Any) -> None:
@@ -101,8 +104,8 @@ unary(lax.erf_inv, aten.erfinv.default, prims.erf_inv.default)
 unary(_erfcx, aten.special_erfcx.default, prims.erfcx.default)
 unary(_log_ndtr, aten.special_log_ndtr.default)
 unary(special.ndtri, aten.special_ndtri.default, prims.ndtri.default)
-_binary(_with_limits(lax.igamma, 0), aten.igamma.default, prims.igamma.default)
-_binary(_with_limits(lax.igammac, 1), aten.igammac.default, prims.igammac.default)
+_incomplete_gamma("igamma", lax.igamma, 0)
+_incomplete_gamma("igammac", lax.igammac, 1)
 _binary(_times_log(lax.log), aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
 _binary(_zeta, prims.zeta.default)
 for _fn, _op in ((_zeta, aten.special_zeta), (_times_log(lax.log1p), aten.special_xlog1py)):

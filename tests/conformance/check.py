@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 import torch2xla
 from tests.conformance.compare import Outcome, difference, observe
@@ -25,10 +24,15 @@ class Case:
     expected: Outcome
 
 
+def _copied(out):
+    """A returned view is rebuilt in PyTorch, but its clone has to come from XLA."""
+    if isinstance(out, (tuple, list)):
+        return tuple(_copied(part) for part in out)
+    return out.clone() if isinstance(out, torch.Tensor) else out
+
+
 def _call_all(calls):
-    # AOTAutograd rebuilds a view of an input in PyTorch. Its clone has to come from the backend.
-    outputs = [fn(*args, **kwargs) for fn, args, kwargs in calls]
-    return tree_map_only(torch.Tensor, lambda t: t.clone(), outputs)
+    return [_copied(fn(*args, **kwargs)) for fn, args, kwargs in calls]
 
 
 def _run(entry, call_all, samples, gradient):

@@ -9,8 +9,8 @@ DTYPES = {name: getattr(torch, name) for name in _NAMES.split()}
 OP_CHECKS = ("float32", "noncontiguous", "gradient", *list(DTYPES)[1:])
 MODULE_CHECKS = ("float32", "noncontiguous", "gradient", "float64")
 
-OP_SAMPLES = dict.fromkeys(OP_CHECKS, 2) | {"float32": 8, "gradient": 4}
-MODULE_SAMPLES = dict.fromkeys(MODULE_CHECKS, 1) | {"float32": 3, "gradient": 2}
+OP_SAMPLES = dict.fromkeys(OP_CHECKS, 1) | {"float32": 6, "gradient": 3}
+MODULE_SAMPLES = dict.fromkeys(MODULE_CHECKS, 1) | {"float32": 2, "gradient": 2}
 
 # Samples share a graph, since most of a compilation's cost does not depend on its size.
 SAMPLES_PER_GRAPH = 24

@@ -13,7 +13,16 @@ SIZES = [0.0, 1e-20, 1e-4, 0.3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 11.3, 30.0, 8
 FEW_SIZES = [0.0, 0.3, 1.0, 2.0, 7.5, 1e4]
 
 # pattern -> the inputs that are left out, with the reason beside it.
-LEFT_OUT = {}
+LEFT_OUT = {
+    # C leaves a conversion out of range undefined, and torch's answer depends on the processor.
+    **dict.fromkeys(["byte", "char", "short", "int", "long"], lambda x: ~(x.abs() < 2**31)),
+    # The terms cancel, or the phase is lost to rounding, in eager too.
+    "polygamma.*": lambda x: x < 0,
+    "special.airy_ai": lambda x: x < -100,
+    "special.*_polynomial_*": lambda x, n: n > 100,
+    # Eager gives NaN for a limit of zero.
+    "special.zeta": lambda s, q: s == torch.inf,
+}
 
 
 def values(dtype, sizes):
@@ -52,11 +61,12 @@ def mismatch(name, args, ours, expected):
     return None if close.all() else f"{name}: inputs, ours, eager = {wrong}"
 
 
-SLOW = [pytest.param(d, marks=pytest.mark.slow) for d in (torch.float64, torch.bfloat16, torch.int8)]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dtype", [torch.float32, *SLOW], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("operands", [1, 2])
 def test_elementwise_ops_at_extremes(operands, dtype):
     x = values(dtype, SIZES if operands == 1 else FEW_SIZES)

@@ -99,7 +99,9 @@ def test_writes_through_a_mask():
         c[:, mask] = rows[0, :, None]
         return a, b, c
 
-    assert_matches_eager(fn, torch.randn(4, 3), torch.tensor([1, 0, 0, 1]).bool(), torch.randn(2, 3))
+    assert_matches_eager(
+        fn, torch.randn(4, 3), torch.tensor([1, 0, 0, 1]).bool(), torch.randn(2, 3)
+    )
 
 
 def test_stable_sorts_keep_ties_in_order():
