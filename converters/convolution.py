@@ -26,7 +26,9 @@ class Geometry:
     @classmethod
     def of(cls, x: Array, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:
         rank = x.ndim - 2
-        return cls(per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), groups)
+        return cls(
+            per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), groups
+        )
 
 
 def _correlate(ctx: Context, x: Array, weight: Array, geometry: Geometry) -> Array:
@@ -65,7 +67,9 @@ def _spread(ctx: Context, y: Array, weight: Array, geometry: Geometry, shape: An
     )
 
 
-def _weight_gradient(ctx: Context, x: Array, grad: Array, weight: Array, geometry: Geometry) -> Array:
+def _weight_gradient(
+    ctx: Context, x: Array, grad: Array, weight: Array, geometry: Geometry
+) -> Array:
     return jax.linear_transpose(lambda w: _correlate(ctx, x, w, geometry), weight)(grad)[0]
 
 

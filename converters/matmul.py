@@ -72,7 +72,9 @@ def addmm(
 
 
 @converter(aten.addbmm.default)
-def addbmm(ctx: Context, bias: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1) -> Array:
+def addbmm(
+    ctx: Context, bias: Array, a: Array, b: Array, *, beta: Any = 1, alpha: Any = 1
+) -> Array:
     dims = (((0, 2), (0, 1)), ((), ()))
     summed = lax.dot_general(a, b, dims, preferred_element_type=widened(a.dtype))
     return _scaled_sum(ctx, bias, summed, beta, alpha)

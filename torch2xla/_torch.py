@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import ShortenTraceback
+from torch._functorch import config as aot_config
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import default_partition
+from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
@@ -23,6 +29,8 @@ __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
+    "OutputCode",
+    "SerializableAOTDispatchCompiler",
     "ShortenTraceback",
     "aot_autograd",
     "decomposition_table",
@@ -99,6 +107,23 @@ def neutral_dispatch() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+@contextmanager
+def aot_cache(folder: Path, tag: str) -> Iterator[None]:
+    """Has AOTAutograd keep whole results in `folder`, the backward graph included."""
+    with (
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder)),
+        aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
+        torch.compiler.config.patch(cache_key_tag=tag),
+    ):
+        yield
+
+
+def source_name(placeholder: torch.fx.Node) -> str:
+    """The Python expression by which Dynamo reaches one of its graph's inputs."""
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+    return name() if callable(name) else name
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:

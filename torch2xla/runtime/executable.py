@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,13 +19,14 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import SingleDeviceSharding
 
 from torch2xla import _jax, counters
-from torch2xla.converters import Target
+from torch2xla.converters import TABLE, Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.errors import CompileError, Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.lowering.walker import Check, Walker, summary
 from torch2xla.options import Options
+from torch2xla.runtime.cache_programs import ProgramCache
 from torch2xla.runtime.devices import home_device, jax_device
 
 log = logging.getLogger(__name__)
@@ -84,29 +86,48 @@ def stored(spec: TensorSpec) -> jax.ShapeDtypeStruct:
 
 
 def compile_function(
-    function: Function, signature: Signature, target: Target, options: Options
+    function: Function,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    identity: Any = None,
 ) -> Executable:
+    """Compiles, or loads from the disk cache.
+
+    If the repr of `identity` determines the function in any process, a hit skips tracing too.
+    """
     start = time.perf_counter()
-    tracer = _Tracer(function, signature, target)
-    sharding = SingleDeviceSharding(jax_device(signature.device))
-    avals = [a.update(sharding=sharding) for a in (*map(stored, signature.inputs), SEED)]
+    device = jax_device(signature.device)
+    cache = ProgramCache(options, [device])
+    identity = None if identity is None or TABLE.custom else (identity, signature, target)
+    if identity is None or (entry := cache.load(identity)) is None:
+        with _compiling(options):
+            lowered, notes = _lower(function, signature, target, SingleDeviceSharding(device))
+            code = [part.as_text() for part in lowered]
+            # JAX sets up a custom call's library while lowering, so that cannot be skipped.
+            by_code = identity is None or any("custom_call" in text for text in code)
+            identity = (code, notes) if by_code else identity
+            if not by_code or (entry := cache.load(identity)) is None:
+                xla_options = {**_XLA_OPTIONS, **options.xla_options}
+                programs = [part.compile(xla_options) for part in lowered]
+                counters.count("xla_compiles")
+                # A Python callback is called through its address in this process.
+                if not any("callback" in text for text in code):
+                    cache.store(identity, programs, notes)
+    if entry is not None:
+        counters.count("cache_hits")
+        programs, notes = entry
+    seconds = time.perf_counter() - start
+    log.info("%s for %s in %.2f s", "Loaded" if entry else "Compiled", target.platform, seconds)
+    (compiled, *precheck), (checks, is_random) = programs, notes
+    return Executable(compiled, checks, precheck[0] if precheck else None, is_random, seconds)
 
-    def trace(fn: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
-        return jax.jit(fn, donate_argnums=donated, keep_unused=True).trace(*avals)
 
-    def build(traced: Any) -> jax.stages.Compiled:
-        return traced.lower().compile({**_XLA_OPTIONS, **options.xla_options})
-
+@contextmanager
+def _compiling(options: Options) -> Iterator[None]:
     try:
         with jax.enable_x64(True), jax.disable_jit(False), _jax.short_locations():
-            traced, precheck = trace(tracer.main, signature.donated), None
-            if tracer.checks and signature.donated:
-                check = _jax.last_output_only(traced.jaxpr)
-                if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
-                    precheck = build(trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0]))
-                else:
-                    traced = trace(_undone_on_failure(traced.jaxpr, signature), signature.donated)
-            compiled = build(traced)
+            yield
     except Error:
         raise
     except Exception as error:
@@ -117,10 +138,26 @@ def compile_function(
         )
         cause = f"XLA could not compile this graph: {summary(error)}"
         raise CompileError(explain(cause, user_line(), remedy)) from error
-    counters.count("xla_compiles")
-    seconds = time.perf_counter() - start
-    log.info("Compiled for %s in %.2f s", target.platform, seconds)
-    return Executable(compiled, tracer.checks, precheck, tracer.is_random, seconds)
+
+
+def _lower(
+    function: Function, signature: Signature, target: Target, sharding: Any
+) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
+    """The main program and any precheck; then the checks, and whether it is random."""
+    tracer = _Tracer(function, signature, target)
+    avals = [a.update(sharding=sharding) for a in (*map(stored, signature.inputs), SEED)]
+
+    def trace(fn: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
+        return jax.jit(fn, donate_argnums=donated, keep_unused=True).trace(*avals)
+
+    traces = [trace(tracer.main, signature.donated)]
+    if tracer.checks and signature.donated:
+        check = _jax.last_output_only(traces[0].jaxpr)
+        if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
+            traces.append(trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0]))
+        else:
+            traces = [trace(_undone_on_failure(traces[0].jaxpr, signature), signature.donated)]
+    return [traced.lower() for traced in traces], (tracer.checks, tracer.is_random)
 
 
 def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[Array]]:

@@ -80,12 +80,20 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 def realign(tensor: Any) -> None:
     """Moves a misaligned parameter to aligned memory, with its ties and views."""
-    if type(tensor) is not torch.nn.Parameter or not tensor.is_cpu or tensor.layout != torch.strided:
+    if (
+        type(tensor) is not torch.nn.Parameter
+        or not tensor.is_cpu
+        or tensor.layout != torch.strided
+    ):
         return
     with _moving, torch.inference_mode(tensor.is_inference()), torch.no_grad():
         storage = tensor.untyped_storage()
         # A storage moves once: the parameters of a flat buffer cannot all be aligned.
-        if tensor.data_ptr() % ALIGNMENT == 0 or storage.is_shared() or hasattr(storage, _OLD_MEMORY):
+        if (
+            tensor.data_ptr() % ALIGNMENT == 0
+            or storage.is_shared()
+            or hasattr(storage, _OLD_MEMORY)
+        ):
             return
         has_views = _torch.has_views(tensor)
         if has_views and not _torch.CAN_SWAP_STORAGE:

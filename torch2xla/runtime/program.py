@@ -38,7 +38,9 @@ class Program:
         # On CUDA, one fresh import per call is what orders XLA's stream after torch's.
         self._fixed_seed = None
         if device.type == "cpu" and not executable.is_random:
-            self._fixed_seed = memory.copy_in(torch.zeros(2, dtype=torch.int32, device=device), device)
+            self._fixed_seed = memory.copy_in(
+                torch.zeros(2, dtype=torch.int32, device=device), device
+            )
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         arrays = self._read(tensors[self._first_kept :])

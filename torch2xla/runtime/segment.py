@@ -18,6 +18,7 @@ from torch2xla.errors import FallbackWarning, explain, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.ops import outputs, placeholders
 from torch2xla.graph.partition import Segment
+from torch2xla.graph.serialize import fingerprint
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 from torch2xla.lowering.prepare import prepare
 from torch2xla.lowering.support import Unlowerable
@@ -96,7 +97,12 @@ class SegmentRunner:
     def _compile(self, sizes: tuple[int, ...], target: Target) -> Program | Unlowerable:
         bindings = dict(zip(self.segment.symbols, sizes, strict=True))
         why = "a new shape" if self.programs else "its first call"
-        log.info("Compiling a graph of %d ops for %s %s", len(self.segment.graph.nodes), why, bindings or "")
+        log.info(
+            "Compiling a graph of %d ops for %s %s",
+            len(self.segment.graph.nodes),
+            why,
+            bindings or "",
+        )
         try:
             graph = prepare(self.segment.graph, bindings, target)
         except Unlowerable as error:  # a converter that took the first sizes rejects these
@@ -108,10 +114,18 @@ class SegmentRunner:
         results = [spec_of(node) for node in outputs(graph)[self.segment.writes :]]
         signature = Signature(tuple(inputs), tuple(results), self.segment.writes)
         executable = compile_function(
-            lambda walker, args: walker.run(graph, [*sizes, *args]), signature, target, self.options
+            lambda walker, args: walker.run(graph, [*sizes, *args]),
+            signature,
+            target,
+            self.options,
+            identity=self._fingerprint and (self._fingerprint, sizes),
         )
         self._is_random = executable.is_random
         return Program(executable, signature)
+
+    @cached_property
+    def _fingerprint(self) -> str | None:
+        return fingerprint(self.segment.graph)
 
     def _warn_of_new_shape(self) -> None:
         if not self._warned:

@@ -1,0 +1,102 @@
+"""Runs AOTAutograd over a Dynamo graph, or takes its result from the disk cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch2xla import _torch
+from torch2xla.graph import serialize
+from torch2xla.graph.capture import capture
+from torch2xla.graph.checkpointing import save_random_draws
+from torch2xla.graph.whole_ops import keep_ops_whole
+from torch2xla.runtime.cache import DiskCache, cache_key
+
+# Takes a captured graph. What it returns takes the graph's inputs as one list.
+Build = Callable[[fx.Graph], Callable[[list[Any]], Any]]
+
+# A graph that comes out of the cache learns here how this compile wants it built.
+_build: ContextVar[Build] = ContextVar("build")
+
+
+class AtenGraph(_torch.OutputCode):
+    """A forward or backward graph, in the form that AOTAutograd can keep in its cache."""
+
+    def __init__(self, graph: fx.Graph, build: Build) -> None:
+        self._boxed_call = True
+        self.graph, self.run = graph, build(graph)
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.run(inputs)
+
+    def __copy__(self) -> AtenGraph:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (serialize.dumps(self.graph),)
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def post_compile(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def _restore(data: bytes) -> AtenGraph:
+    return AtenGraph(serialize.loads(data), _build.get())
+
+
+def to_aten(
+    module: fx.GraphModule, example_inputs: Sequence[Any], build: Build, disk: DiskCache | None
+) -> Callable[..., Any]:
+    """The Dynamo graph as a differentiable callable that runs what `build` makes."""
+    keep_ops_whole(module)
+    caching: Any = nullcontext()
+
+    def compiler(aten_module: fx.GraphModule, _: Any) -> AtenGraph:
+        return AtenGraph(capture(aten_module), build)
+
+    forward: Any = compiler
+    if disk is not None and all(map(_is_cacheable, _nodes(module))):
+        # torch's own key leaves out what our messages and profiles quote.
+        origins = [(n.meta.get("stack_trace"), _module_paths(n)) for n in _nodes(module)]
+        caching = _torch.aot_cache(disk.graphs, cache_key(origins))
+        forward = _torch.SerializableAOTDispatchCompiler(AtenGraph, compiler)
+    # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
+    aot = _torch.aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=compiler,
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
+    token = _build.set(build)
+    try:
+        with caching:
+            return aot(module, example_inputs)
+    finally:
+        _build.reset(token)
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return (node for part in parts for node in part.graph.nodes)
+
+
+def _module_paths(node: fx.Node) -> list[str]:
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _is_cacheable(node: fx.Node) -> bool:
+    # Tracing a changing float can make Dynamo start again, which a hit would skip.
+    is_float = isinstance(node.meta.get("example_value"), torch.SymFloat)
+    return serialize.is_fixed_op(node.target) and not is_float
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    save_random_draws(joint)
+    return _torch.default_partition(joint, *args, **kwargs)
