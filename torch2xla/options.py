@@ -6,7 +6,7 @@ import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from torch2xla.errors import OptionError, explain, user_line
 
@@ -26,6 +26,12 @@ class Options:
     cache_dir: str | os.PathLike[str] | bool | None = None
     verify: bool = False
     xla_options: Mapping[str, Any] = field(default_factory=dict)
+
+    # Not for users: generation sets these in subclasses.
+    # The caller throws its state away after an error, so a failed check need not undo writes.
+    disposable_state: ClassVar[bool] = False
+    # The caller reruns the graph while its boolean result is true, so XLA may do that itself.
+    repeats: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name in ("strict", "freeze", "verify"):

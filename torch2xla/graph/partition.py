@@ -49,6 +49,8 @@ class Segment:
     graph: fx.Graph
     symbols: list[sympy.Symbol]
     writes: int
+    # Whether it does all of the graph's work and all of its writes.
+    is_whole: bool = False
 
 
 @dataclass
@@ -197,7 +199,8 @@ class _Splitter:
             copies[node] = graph.node_copy(node, inside)
         graph.output(tuple(map(inside, [*new_values, *exported])))
 
-        segment = Segment(graph, symbols, len(writes))
+        is_whole = max(self.stage.values()) == 0 and len(writes) == len(self.mutations)
+        segment = Segment(graph, symbols, len(writes), is_whole)
         self.result.segments.append(segment)
         args = (*map(self._symbol_in_torch, symbols), *map(self._in_torch, inputs))
         call = self.result.graph.call_function(self.make_runner(segment), args)

@@ -24,6 +24,7 @@ class ProgramCache:
         self._devices = list(devices)
         self._setting = (
             sorted(options.xla_options.items()),
+            (options.disposable_state, options.repeats),
             [(d.id, d.device_kind, d.client.platform_version) for d in devices],
             jax.config.jax_threefry_partitionable,
         )

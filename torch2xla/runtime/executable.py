@@ -102,7 +102,8 @@ def compile_function(
     identity = None if identity is None or TABLE.custom else (identity, signature, target)
     if identity is None or (entry := cache.load(identity)) is None:
         with _compiling(options):
-            lowered, notes = _lower(function, signature, target, SingleDeviceSharding(device))
+            sharding, guard_state = SingleDeviceSharding(device), not options.disposable_state
+            lowered, notes = _lower(function, signature, target, sharding, guard_state)
             code = [part.as_text() for part in lowered]
             # JAX sets up a custom call's library while lowering, so that cannot be skipped.
             by_code = identity is None or any("custom_call" in text for text in code)
@@ -141,7 +142,7 @@ def _compiling(options: Options) -> Iterator[None]:
 
 
 def _lower(
-    function: Function, signature: Signature, target: Target, sharding: Any
+    function: Function, signature: Signature, target: Target, sharding: Any, guard_state: bool
 ) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
     """The main program and any precheck; then the checks, and whether it is random."""
     tracer = _Tracer(function, signature, target)
@@ -151,7 +152,7 @@ def _lower(
         return jax.jit(fn, donate_argnums=donated, keep_unused=True).trace(*avals)
 
     traces = [trace(tracer.main, signature.donated)]
-    if tracer.checks and signature.donated:
+    if tracer.checks and signature.donated and guard_state:
         check = _jax.last_output_only(traces[0].jaxpr)
         if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
             traces.append(trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0]))

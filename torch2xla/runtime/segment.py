@@ -26,6 +26,7 @@ from torch2xla.options import Options
 from torch2xla.runtime.devices import CPU, home_device, target_for
 from torch2xla.runtime.executable import Signature, compile_function
 from torch2xla.runtime.program import Program
+from torch2xla.runtime.repeat import repeated
 from torch2xla.runtime.shapes import Recurrence
 
 log = logging.getLogger(__name__)
@@ -113,12 +114,15 @@ class SegmentRunner:
         inputs = [_as_tensor(spec_of(node)) for node in placeholders(graph)[len(sizes) :]]
         results = [spec_of(node) for node in outputs(graph)[self.segment.writes :]]
         signature = Signature(tuple(inputs), tuple(results), self.segment.writes)
+        repeats = self.options.repeats and self.segment.is_whole
         executable = compile_function(
-            lambda walker, args: walker.run(graph, [*sizes, *args]),
+            repeated(graph, sizes, signature)
+            if repeats
+            else lambda walker, args: walker.run(graph, [*sizes, *args]),
             signature,
             target,
             self.options,
-            identity=self._fingerprint and (self._fingerprint, sizes),
+            identity=self._fingerprint and (self._fingerprint, sizes, repeats),
         )
         self._is_random = executable.is_random
         return Program(executable, signature)
