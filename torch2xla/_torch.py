@@ -14,6 +14,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import ShortenTraceback
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
@@ -36,6 +37,7 @@ __all__ = [
     "decomposition_table",
     "default_partition",
     "dynamo_config",
+    "skip_code",
 ]
 
 Decompositions = dict[Any, Callable[..., Any]]

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from torch2xla._torch import ShortenTraceback, dynamo_config
+from torch2xla._torch import ShortenTraceback, dynamo_config, skip_code
 
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n(?!\s*File ")(.*)')
@@ -26,6 +26,10 @@ class Error(ShortenTraceback):
 
     def remove_dynamo_frames(self) -> Self:
         return self if dynamo_config.verbose else self.with_traceback(None)
+
+
+# Dynamo calls it while it is still compiling every frame that starts.
+skip_code(Error.remove_dynamo_frames.__code__)
 
 
 class OptionError(Error, ValueError):
