@@ -1,0 +1,161 @@
+"""Joins the loss, accumulation, clipping and the optimizer's tapes into one captured graph.
+
+Everything but the loss is traced once for each distinct shape, and copied for each parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from torch2xla import _torch
+from torch2xla.graph.capture import capture
+from torch2xla.graph.ops import placeholders
+from torch2xla.graph.spec import ScalarSpec, describe, spec_of
+from torch2xla.training.loss import LossGraph
+from torch2xla.training.rehearsal import Update
+from torch2xla.training.tracing import Traced, trace_functional
+
+aten = torch.ops.aten
+
+Grads = dict[int, fx.Node]
+
+
+class Assembly:
+    """Tensors are known by their ids. Each one used must be among the inputs."""
+
+    def __init__(self, loss: LossGraph, loss_inputs: Sequence[Any], others: Sequence[Any]) -> None:
+        self.graph = graph = fx.Graph()
+        self._templates: dict[Hashable, Traced] = {}
+        self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+        nodes = [graph.node_copy(node) for node in placeholders(loss.traced.graph)]
+        nodes += [self._placeholder(i, value) for i, value in enumerate(others)]
+        pairs = list(zip([*loss_inputs, *others], nodes, strict=True))
+        self._inputs = {id(value): node for value, node in pairs if isinstance(value, Tensor)}
+        self._numbers = iter([n for value, n in pairs[len(loss_inputs) :] if type(value) is float])
+        # The latest value of each node that has been written in place.
+        self._latest: dict[fx.Node, fx.Node] = {}
+
+        results = self._inline(loss.traced, nodes[: len(loss_inputs)], {})
+        count = len(results) - len(loss.differentiated)
+        self.outputs: list[Any] = results[:count]
+        differentiated = (id(loss_inputs[i]) for i in loss.differentiated)
+        self.grads: Grads = dict(zip(differentiated, results[count:], strict=True))
+
+    def accumulate(self, totals: dict[int, Tensor], count: int, is_last: bool) -> None:
+        """Adds each gradient's share to its total. The last call uses up the totals."""
+
+        def add(total: Tensor, grad: Tensor | None = None) -> list[Tensor]:
+            if grad is not None:
+                total.add_(grad / count)
+            if not is_last:
+                return []
+            result = total.clone()
+            total.zero_()
+            return [result]
+
+        for key, total in totals.items():
+            nodes = [self._inputs[id(total)], *([self.grads[key]] if key in self.grads else [])]
+            for result in self._call("accumulate", add, nodes):
+                self.grads[key] = result
+
+    def clip(self, keys: Sequence[int], max_norm: float | None) -> None:
+        """Outputs the gradients' norm, and scales them as `clip_grad_norm_` does."""
+        norms = [self._call("norm", _norm, [self.grads[key]])[0] for key in keys]
+        [total] = self._call("total norm", _total_norm, norms)
+        self.outputs.append(total)
+        if max_norm is not None:
+            [scale] = self._call("scale", lambda n: [(max_norm / (n + 1e-6)).clamp(max=1)], [total])
+            for key in keys:
+                [self.grads[key]] = self._call("clip", _scaled, [self.grads[key], scale])
+
+    def update(self, update: Update, inputs: Sequence[Sequence[Tensor | None]]) -> None:
+        # Floats that no code would hold mark the places of the tape's numbers in its trace.
+        marks = {
+            0.5 + (i + 1) * 2**-40 * 1.000123: next(self._numbers)
+            for i in range(len(update.numbers))
+        }
+
+        def replay(*tensors: Tensor) -> list[Tensor]:
+            return update.tape.replay(tensors, list(marks))
+
+        for unit, tensors in zip(update.units, inputs, strict=True):
+            nodes, specs = [], []
+            for source, tensor in zip(update.sources, tensors, strict=True):
+                like = unit[source.index] if tensor is None else tensor
+                nodes.append((self.grads if tensor is None else self._inputs)[id(like)])
+                specs.append(describe(like))
+            self.outputs += self._call(update.tape, replay, nodes, specs, marks)
+
+    def finish(self) -> fx.Graph:
+        for target, value in self._latest.items():
+            if target.op == "placeholder":
+                self.graph.call_function(aten.copy_.default, (target, value)).meta.update(
+                    target.meta
+                )
+        self.graph.output(tuple(self.outputs))
+        for node in reversed(list(self.graph.nodes)):
+            # Checks give no value, and must stay.
+            is_value = spec_of(node) is not None and spec_of(node) != ()
+            if is_value and node.op != "placeholder" and not node.users and not node.is_impure():
+                self.graph.erase_node(node)
+        return self.graph
+
+    def written(self) -> set[int]:
+        return {key for key, node in self._inputs.items() if node in self._latest}
+
+    def _placeholder(self, position: int, value: Any) -> fx.Node:
+        node = self.graph.placeholder(f"update_{position}")
+        number = ScalarSpec(float, sympy.Symbol(f"number{position}", real=True))
+        node.meta["spec"] = describe(value) if isinstance(value, Tensor) else number
+        return node
+
+    def _call(
+        self,
+        name: Hashable,
+        function: Callable[..., Sequence[Tensor]],
+        nodes: Sequence[fx.Node],
+        specs: Sequence[Any] | None = None,
+        marks: dict[float, fx.Node] | None = None,
+    ) -> list[fx.Node]:
+        specs = specs or [spec_of(node).reshaped(spec_of(node).shape) for node in nodes]
+        key = (name, *specs)
+        if key not in self._templates:
+            with _torch.neutral_dispatch(), self._fake_mode:
+                module, written = trace_functional(function, [spec.empty() for spec in specs])
+            self._templates[key] = Traced(capture(module), written)
+        return self._inline(self._templates[key], nodes, marks or {})
+
+    def _inline(
+        self, traced: Traced, nodes: Sequence[fx.Node], marks: dict[float, fx.Node]
+    ) -> list[Any]:
+        latest = [self._latest.get(node, node) for node in nodes]
+        copies: dict[fx.Node, Any] = dict(zip(placeholders(traced.graph), latest, strict=True))
+        results: Any = self.graph.graph_copy(traced.graph, copies)
+        if marks:
+            for copy in _calls_in(copies):
+                copy.args, copy.kwargs = fx.node.map_aggregate(  # type: ignore[misc]
+                    (copy.args, copy.kwargs), lambda v: marks.get(v, v) if type(v) is float else v
+                )
+        self._latest.update(zip((nodes[i] for i in traced.written), results, strict=False))
+        return list(results[len(traced.written) :])
+
+
+def _calls_in(copies: dict[fx.Node, Any]) -> Iterator[fx.Node]:
+    return (copy for original, copy in copies.items() if original.op == "call_function")
+
+
+def _norm(grad: Tensor) -> list[Tensor]:
+    return [torch.linalg.vector_norm(grad)]
+
+
+def _total_norm(*norms: Tensor) -> list[Tensor]:
+    return _norm(torch.stack(norms))
+
+
+def _scaled(grad: Tensor, scale: Tensor) -> list[Tensor]:
+    return [(grad * scale).to(grad.dtype)]

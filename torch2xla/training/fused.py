@@ -1,0 +1,117 @@
+"""Runs a traced loss and the optimizer's update as one program, and commits what it gave."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2xla import _torch
+from torch2xla.backend import build_graph
+from torch2xla.options import Options
+from torch2xla.training import _private
+from torch2xla.training.assembly import Assembly
+from torch2xla.training.errors import CannotFuse
+from torch2xla.training.loss import LossGraph, check_trains_something
+from torch2xla.training.progress import Progress
+from torch2xla.training.rehearsal import Update, rehearse
+
+MAX_GRAPHS = 64
+
+
+class FusedStep:
+    def __init__(self, progress: Progress, options: Options) -> None:
+        self.progress, self.options = progress, options
+        self.graphs: OrderedDict[Hashable, Callable[[list[Any]], Any]] = OrderedDict()
+
+    def __call__(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
+        """Takes the step, and gives the outputs of Dynamo's graph."""
+        with _torch.no_torch_function(), torch.no_grad(), _private.no_autocast():
+            return self._run(loss, loss_inputs)
+
+    def _run(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
+        progress, optimizer = self.progress, self.progress.optimizer
+        params = progress.parameters()
+        reached = _reached(loss, loss_inputs, params)
+        is_last = progress.is_last
+        trained = [key for key in params if key in reached or (is_last and key in progress.pending)]
+        totals = {key: progress.total(params[key]) for key in trained if progress.accumulate > 1}
+        updates = rehearse(optimizer, set(trained)) if is_last else []
+        inputs = [[update.inputs(optimizer, unit) for unit in update.units] for update in updates]
+
+        # Each tensor is passed once. Where it is passed is part of what tells programs apart.
+        positions = dict(zip(map(id, loss_inputs), itertools.count()))
+        others: list[Any] = [number for update in updates for number in update.numbers]
+        places = []
+        for tensor in itertools.chain(totals.values(), *itertools.chain(*inputs)):
+            if id(tensor) not in positions and tensor is not None:
+                positions[id(tensor)] = len(loss_inputs) + len(others)
+                others.append(tensor)
+            places.append(positions.get(id(tensor)))
+        order = dict(zip(params, itertools.count()))
+        key = (
+            *(loss, is_last, tuple(places), tuple((order[k], positions.get(k)) for k in trained)),
+            *(_signature(update, order) for update in updates),
+        )
+        if (graph := self.graphs.get(key)) is None:
+            assembly = Assembly(loss, loss_inputs, others)
+            assembly.accumulate(totals, progress.accumulate, is_last)
+            if is_last:
+                assembly.clip(trained, progress.max_grad_norm)
+            for update, tensors in zip(updates, inputs, strict=True):
+                assembly.update(update, tensors)
+            _refuse_overlaps([*loss_inputs, *others], assembly.written())
+            graph = self.graphs[key] = build_graph(assembly.finish(), self.options)
+            if len(self.graphs) > MAX_GRAPHS:
+                self.graphs.popitem(last=False)
+        self.graphs.move_to_end(key)
+
+        results = graph([*loss_inputs, *others])
+        count = len(results) - is_last - sum(len(u.units) * len(u.tape.outputs) for u in updates)
+        rest = iter(results[count:])
+        grad_norm = next(rest, None)
+        for update, tensors in zip(updates, inputs, strict=True):
+            update.commit(optimizer, tensors, rest)
+        progress.advance(trained, grad_norm)
+        return results[:count]
+
+
+def _reached(loss: LossGraph, inputs: Sequence[Any], params: dict[int, Tensor]) -> set[int]:
+    """The ids of the optimizer's parameters that get a gradient."""
+    reached = set()
+    for position in loss.differentiated:
+        tensor = inputs[position]
+        if not tensor.is_leaf:
+            raise CannotFuse("an input has an autograd history from outside loss_fn")
+        if id(tensor) not in params:
+            continue
+        if _private.has_gradient_hooks(tensor):
+            raise CannotFuse("a parameter has a gradient hook")
+        reached.add(id(tensor))
+    check_trains_something(reached)
+    return reached
+
+
+def _signature(update: Update, order: dict[int, int]) -> Hashable:
+    gradients = tuple(source.index if source.kind == "grad" else None for source in update.sources)
+    return update.tape, gradients, tuple(order[id(p)] for unit in update.units for p in unit)
+
+
+def _refuse_overlaps(inputs: Sequence[Any], written: set[int]) -> None:
+    """In a functional graph, a write to one input is not seen through another."""
+    spans = sorted(
+        (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, id(t) in written)
+        for t in inputs
+        if isinstance(t, Tensor) and t.layout == torch.strided and t.numel()
+    )
+    for _, on_device in itertools.groupby(spans, key=lambda span: span[0]):
+        end_of_any = end_of_written = 0
+        for _, start, end, is_written in on_device:
+            if start < (end_of_any if is_written else end_of_written):
+                raise CannotFuse("it updates a tensor that shares its memory with another")
+            end_of_any = max(end_of_any, end)
+            end_of_written = max(end_of_written, end * is_written)

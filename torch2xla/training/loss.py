@@ -1,0 +1,160 @@
+"""Traces the user's loss function, with its backward pass.
+
+Dynamo traces the Python, so whatever the function reads is guarded and its side effects are
+replayed. In place of running the graph that Dynamo found, the backend hands it to the step.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence, Sized
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+
+from torch2xla.errors import Error, explain, user_line
+from torch2xla.graph import serialize
+from torch2xla.graph.capture import capture
+from torch2xla.graph.ops import outputs
+from torch2xla.graph.whole_ops import keep_ops_whole
+from torch2xla.module.compiler import Entry
+from torch2xla.module.settings import Settings
+from torch2xla.options import Options
+from torch2xla.runtime.cache import DiskCache
+from torch2xla.training import _private
+from torch2xla.training.errors import CannotFuse
+from torch2xla.training.loss_cache import key_for
+from torch2xla.training.tracing import Traced, trace_functional
+
+
+class BadLoss(Error, ValueError):
+    """The loss function's result cannot be trained on."""
+
+
+@dataclass(frozen=True, eq=False)
+class LossGraph:
+    # Its results are the outputs of Dynamo's graph, then a gradient for each of `differentiated`.
+    traced: Traced
+    # The positions of the inputs that the loss depends on.
+    differentiated: tuple[int, ...]
+
+
+Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
+
+# Dynamo's cache outlives a step, and so must not refer to one: it would keep the model alive.
+current_runner: ContextVar[Runner] = ContextVar("current_runner")
+
+
+def whole_loss(settings: Settings) -> Callable[..., Any]:
+    """A function of `(loss_fn, model, args, kwargs)` whose one graph goes to `current_runner`."""
+    return Entry(_call_marked, replace(settings, fullgraph=True), _backend)
+
+
+def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
+    """The same function on the ordinary backend, which leaves the backward pass to autograd."""
+    return Entry(_call, settings)
+
+
+def loss_of(result: Any) -> Any:
+    return result[0] if isinstance(result, (tuple, list)) and len(result) == 2 else result
+
+
+def check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        cause = "loss_fn did not return a tensor, or a pair that starts with one."
+        remedy = "Return loss or (loss, aux). For a Hugging Face model, that is its output's .loss."
+    elif loss.numel() != 1 or not loss.is_floating_point():
+        cause = f"The loss is a {loss.dtype}{list(loss.shape)} tensor, not one real number."
+        remedy = "Reduce it, with .mean() for one."
+    elif not loss.requires_grad:
+        cause = "The loss does not depend on any parameter that requires a gradient."
+        remedy = "Look for .detach(), torch.no_grad() or requires_grad_(False)."
+    else:
+        return
+    raise BadLoss(explain(cause, user_line(), remedy))
+
+
+def check_trains_something(params: Sized) -> None:
+    if not len(params):
+        cause = "The loss does not depend on any of the optimizer's parameters."
+        raise BadLoss(explain(cause, user_line(), "Build the optimizer from this model."))
+
+
+def _call(loss_fn: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    return loss_fn(model, *args, **kwargs)
+
+
+def _call_marked(loss_fn: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    result = loss_fn(model, *args, **kwargs)
+    loss = loss_of(result)
+    if not isinstance(loss, Tensor):
+        return result
+    return _mark_loss(loss) if loss is result else (_mark_loss(loss), result[1])
+
+
+@torch.compiler.allow_in_graph
+def _mark_loss(loss: Tensor) -> Tensor:
+    return loss.clone()
+
+
+def _backend(
+    module: fx.GraphModule, examples: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    marks = module.graph.find_nodes(op="call_function", target=_mark_loss)
+    check_loss(marks[0].meta["example_value"] if marks else None)
+    for value in examples:
+        if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+            raise CannotFuse(f"it reads a {type(value).__name__}, which is a tensor subclass")
+    if any(map(_has_sparse_gradient, module.graph.nodes)):
+        raise CannotFuse("an embedding has sparse gradients")
+    keep_ops_whole(module)
+    fake_mode, fakes = _private.backend_fakes(examples)
+    disk = DiskCache.open(options)
+    key = disk and key_for(module, fakes)
+    if disk and key and (entry := disk.load(key)):
+        graph = LossGraph(Traced(serialize.loads(entry[0]), entry[1]), entry[2])
+    else:
+        position = outputs(module.graph).index(marks[0])
+        graph = _differentiate(module, position, fake_mode, fakes)
+        if disk and key:
+            traced = graph.traced
+            disk.store(key, (serialize.dumps(traced.graph), traced.written, graph.differentiated))
+    return lambda *inputs: current_runner.get()(graph, inputs)
+
+
+def _differentiate(
+    module: fx.GraphModule, loss_position: int, fake_mode: Any, fakes: list[Any]
+) -> LossGraph:
+    differentiated: list[int] = []
+
+    def forward_and_backward(*inputs: Any) -> list[Any]:
+        with fx.traceback.preserve_node_meta():
+            results = PropagateUnbackedSymInts(module).run(*inputs)
+        wanted = [i for i, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
+        with _private.no_autocast():
+            grads = torch.autograd.grad(
+                results[loss_position], [inputs[i] for i in wanted], allow_unused=True
+            )
+        found = {i: grad for i, grad in zip(wanted, grads, strict=True) if grad is not None}
+        differentiated.extend(found)
+        return [*results, *found.values()]
+
+    with fake_mode, torch.enable_grad():
+        joint, written = trace_functional(forward_and_backward, fakes)
+        joint.graph.eliminate_dead_code()
+        _private.floats_to_tensors(joint, fake_mode)
+    return LossGraph(Traced(capture(joint), written), tuple(differentiated))
+
+
+def _has_sparse_gradient(node: fx.Node) -> bool:
+    if node.target not in (nn.functional.embedding, nn.functional.embedding_bag):
+        return False
+    return (
+        inspect.signature(node.target)
+        .bind(*node.args, **node.kwargs)
+        .arguments.get("sparse", False)
+    )

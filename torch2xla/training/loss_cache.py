@@ -1,0 +1,68 @@
+"""The disk cache's key for a traced loss, so that a new process need not trace the backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch2xla.graph.serialize import is_fixed_op
+from torch2xla.graph.spec import describe
+from torch2xla.runtime.cache import cache_key
+
+# Code in other packages can change with no change to the key.
+_FIXED_PACKAGES = ("torch", "torch2xla", "_operator", "builtins", "math")
+_LITERALS = (
+    *(fx.Node, int, float, complex, str, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+
+
+def key_for(module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
+    """None if the trace depends on more than a key can cover."""
+    parts = list(module.modules())
+    if not all(isinstance(part, fx.GraphModule) for part in parts):
+        return None
+    nodes = [node for part in parts for node in part.graph.nodes]  # type: ignore[union-attr]
+    # Tracing symbolic sizes adds guards, which a hit would leave out.
+    if not all(isinstance(fake, Tensor) for fake in fakes) or not all(map(_is_settled, nodes)):
+        return None
+    return cache_key(
+        [part.code for part in parts],
+        [(node.meta.get("stack_trace"), _module_paths(node)) for node in nodes],
+        [(describe(fake), fake.requires_grad, fake.is_conj()) for fake in fakes],
+        _kernel_choices(),
+    )
+
+
+def _is_settled(node: fx.Node) -> bool:
+    leaves: list[Any] = []
+    fx.node.map_aggregate((node.args, node.kwargs), leaves.append)
+    value = node.meta.get("example_value")
+    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return False
+    if node.op == "get_attr":
+        return not isinstance(value, Tensor)
+    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    return (
+        package in _FIXED_PACKAGES
+        and is_fixed_op(node.target)
+        and all(isinstance(leaf, _LITERALS) for leaf in leaves)
+    )
+
+
+def _module_paths(node: fx.Node) -> list[str]:
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _kernel_choices() -> list[Any]:
+    """The global switches that decide which aten ops a call becomes."""
+    cuda = torch.backends.cuda
+    return [
+        *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+        torch.are_deterministic_algorithms_enabled(),
+    ]

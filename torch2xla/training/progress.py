@@ -1,0 +1,48 @@
+"""What a training step remembers between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from torch2xla.training import _private
+
+
+class Progress:
+    """Parameters are known by their ids, since tensors compare by value."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, accumulate: int, max_grad_norm: float | None
+    ) -> None:
+        self.optimizer, self.accumulate, self.max_grad_norm = optimizer, accumulate, max_grad_norm
+        self.grad_norm: Tensor | None = None
+        # The parameters that have had a gradient since the last update.
+        self.pending: set[int] = set()
+        self._calls = 0
+        self._totals: dict[Tensor, Tensor] = {}
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the coming call updates the weights."""
+        return self._calls == self.accumulate - 1
+
+    def parameters(self) -> dict[int, Tensor]:
+        return {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
+
+    def total(self, param: Tensor) -> Tensor:
+        """The accumulated gradient. An update leaves it as zeros."""
+        total = self._totals.get(param)
+        if total is None or (total.dtype, total.device) != (param.dtype, param.device):
+            total = torch.zeros_like(param) if total is None else total.to(param)
+            self._totals[param] = total
+        return total
+
+    def advance(self, trained: Iterable[int], grad_norm: Tensor | None) -> None:
+        if self.is_last:
+            self.grad_norm, self.pending, self._calls = grad_norm, set(), 0
+        else:
+            self.pending.update(trained)
+            self._calls += 1
+        _private.note_step_taken(self.optimizer)

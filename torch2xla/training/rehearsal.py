@@ -1,0 +1,231 @@
+"""Learns what the optimizer would do in this step, by running its `step()` on stand-ins.
+
+This happens at every step, so no hyperparameter can be stale, and Python does the scalar
+arithmetic just as it does in eager. The real optimizer changes only in `Update.commit`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from torch2xla.errors import Error
+from torch2xla.lowering.walker import summary
+from torch2xla.training import _private
+from torch2xla.training.errors import UntraceableOptimizer
+from torch2xla.training.tape import CannotRecord, Layout, Recorder, Source, Standin, Tape
+
+# These treat each parameter alone and never look at its shape, so one rehearsal serves many.
+_ELEMENTWISE = {
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax),
+    *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+}
+# Scalar state that does not depend on gradients, and which optimizers read with .item().
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+# These choose among torch's kernels for the same update.
+_KERNEL_SWITCHES = ("foreach", "fused", "capturable")
+
+Group = dict[str, Any]
+
+
+@dataclass
+class Update:
+    """One tape, and the lists of parameters that it is to be played for."""
+
+    tape: Tape
+    sources: list[Source]
+    numbers: list[float]
+    units: list[list[Tensor]]
+    # For each parameter of a unit: its state afterwards, as values, or as Refs into the tape.
+    states: list[dict[Any, Any]]
+    # Changes to the optimizer's groups and attributes: each dict, and what it is to hold.
+    edits: list[tuple[dict[str, Any], dict[str, Any]]]
+    counters_beside_params: bool
+
+    def inputs(self, optimizer: optim.Optimizer, unit: list[Tensor]) -> list[Tensor | None]:
+        """A tensor for each of the tape's inputs, and None for a gradient."""
+        tensors: list[Tensor | None] = []
+        for kind, index, detail in self.sources:
+            if kind == "state":
+                tensors.append(optimizer.state[unit[index]][detail])
+            elif kind == "fill":
+                tensors.append(torch.full_like(unit[index], detail[0], dtype=detail[1]))
+            else:
+                tensors.append(unit[index] if kind == "param" else detail)
+        return tensors
+
+    def commit(
+        self, optimizer: optim.Optimizer, inputs: Sequence[Sequence[Any]], outputs: Any
+    ) -> None:
+        """Takes each unit's inputs, and an iterator over the outputs of all units."""
+        counters, counts = [], []
+        for unit, tensors in zip(self.units, inputs, strict=True):
+            found = {"input": tensors, "output": [next(outputs) for _ in self.tape.outputs]}
+            for param, after in zip(unit, self.states, strict=True):
+                if not after and param not in optimizer.state:
+                    continue
+                state = optimizer.state[param]
+                for key in state.keys() - after.keys():
+                    del state[key]
+                for key, value in after.items():
+                    if isinstance(value, _Place):
+                        state[key] = found[value.kind][value.index]
+                    elif key not in _COUNTERS or not _is_counter(value):
+                        state[key] = value
+                    elif isinstance(state.get(key), Tensor):
+                        counters.append(state[key])
+                        counts.append(value)
+                    else:
+                        device = param.device if self.counters_beside_params else value.device
+                        state[key] = value.to(device, copy=True)
+        if counters:
+            _private.copy_each(counters, counts)
+        for target, values in self.edits:
+            target.update(values)
+
+
+@dataclass(frozen=True)
+class _Place:
+    kind: str
+    index: int
+
+
+def check_optimizer(optimizer: optim.Optimizer) -> None:
+    inner = any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values())
+    if inner or "param_groups" not in vars(optimizer):
+        raise UntraceableOptimizer.because(optimizer, "it wraps another optimizer")
+    arguments = list(inspect.signature(type(optimizer).step).parameters.values())[1:]
+    if any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments):
+        raise UntraceableOptimizer.because(optimizer, "its step() needs a closure")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise UntraceableOptimizer.because(optimizer, "it has differentiable=True")
+
+
+def rehearse(optimizer: optim.Optimizer, with_gradient: Container[int]) -> list[Update]:
+    """The updates for the parameters whose ids are given."""
+    groups = optimizer.param_groups
+    if type(optimizer) not in _ELEMENTWISE:
+        whole = [(group, group["params"]) for group in groups]
+        return [_rehearse(optimizer, whole, with_gradient, None)]
+    updates = []
+    for group in groups:
+        kinds = defaultdict(list)
+        for param in group["params"]:
+            if id(param) in with_gradient:
+                state = optimizer.state.get(param, {})
+                counts = [float(state[key]) for key in _COUNTERS if key in state]
+                kinds[param.dtype, param.device, *state, *counts].append([param])
+        for units in kinds.values():
+            updates.append(_rehearse(optimizer, [(group, units[0])], with_gradient, units))
+    return updates
+
+
+def _rehearse(
+    optimizer: optim.Optimizer,
+    groups: list[tuple[Group, list[Tensor]]],
+    with_gradient: Container[int],
+    units: list[list[Tensor]] | None,
+) -> Update:
+    params = [param for _, members in groups for param in members]
+    double, standins = _double_of(optimizer, groups, with_gradient)
+    recorder = Recorder(merge_numbers=units is None)
+    try:
+        with recorder:
+            _private.bare_step(optimizer)(double)
+        outputs: list[Standin] = []
+        states = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
+        edits = [] if units else _edits(optimizer, double)
+    except CannotRecord as error:
+        raise UntraceableOptimizer.because(optimizer, str(error)) from error
+    except Error:
+        raise
+    except Exception as error:
+        reason = f"its step() raised {summary(error).rstrip('.')}"
+        raise UntraceableOptimizer.because(optimizer, reason) from error
+    beside = any(group.get("fused") or group.get("capturable") for group, _ in groups)
+    tape = recorder.tape(outputs)
+    return Update(
+        tape, recorder.sources, recorder.numbers, units or [params], states, edits, beside
+    )
+
+
+def _double_of(
+    optimizer: optim.Optimizer,
+    groups: list[tuple[Group, list[Tensor]]],
+    with_gradient: Container[int],
+) -> tuple[Any, list[Standin]]:
+    """A copy of the optimizer that holds stand-ins, and those for its parameters."""
+    double: Any = object.__new__(type(optimizer))
+    vars(double).update(vars(optimizer), state=defaultdict(dict), param_groups=[])
+    standins: list[Standin] = []
+    for group, members in groups:
+        first = len(standins)
+        for index, param in enumerate(members, first):
+            layout = Layout.of(param)
+            standin = Standin(layout, Source("param", index)).requires_grad_(param.requires_grad)
+            standins.append(standin)
+            if id(param) in with_gradient:
+                standin.grad = Standin(layout, Source("grad", index))
+            if state := optimizer.state.get(param):
+                double.state[standin] = {k: _state_before(index, k, v) for k, v in state.items()}
+            elif type(optimizer) is optim.SGD and group["momentum"] and not group["dampening"]:
+                # Zeros give the same first step, and spare it a program of its own.
+                zeros = Standin(layout, Source("fill", index, (0, param.dtype)))
+                double.state[standin] = {"momentum_buffer": zeros}
+        switches = {name: False for name in _KERNEL_SWITCHES if name in group}
+        double.param_groups.append({**group, **switches, "params": standins[first:]})
+    return double, standins
+
+
+def _is_counter(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _state_before(index: int, key: Any, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return _private.tree_map_only(Tensor, Tensor.clone, value)
+    if key in _COUNTERS and _is_counter(value):
+        return value.to("cpu", copy=True)
+    return Standin(Layout.of(value), Source("state", index, key))
+
+
+def _state_after(state: dict[Any, Any], recorder: Recorder, outputs: list[Standin]) -> Any:
+    after = {}
+    for key, value in state.items():
+        if not isinstance(value, Standin):
+            _refuse_standins_in(value)
+            after[key] = value
+        elif value.source is not None and value.source.kind in ("state", "fill"):
+            after[key] = _Place("input", recorder.ref(value).index)
+        else:
+            after[key] = _Place("output", len(outputs))
+            outputs.append(value)
+    return after
+
+
+def _edits(optimizer: optim.Optimizer, double: Any) -> list[tuple[Any, Any]]:
+    ours = {"params", "param_groups", "state", *_KERNEL_SWITCHES}
+    pairs = zip(
+        [vars(optimizer), *optimizer.param_groups],
+        [vars(double), *double.param_groups],
+        strict=True,
+    )
+    edits = [
+        (real, {k: v for k, v in copy.items() if k not in ours and v is not real.get(k)})
+        for real, copy in pairs
+    ]
+    _refuse_standins_in([values for _, values in edits])
+    return edits
+
+
+def _refuse_standins_in(value: Any) -> None:
+    if not isinstance(value, Tensor) and any(
+        isinstance(leaf, Standin) for leaf in _private.tree_leaves(value)
+    ):
+        raise CannotRecord("it keeps a tensor somewhere other than directly in state[parameter]")

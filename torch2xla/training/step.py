@@ -1,0 +1,146 @@
+"""`train_step`: checks its arguments, and picks how each call runs."""
+
+from __future__ import annotations
+
+import numbers
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, explain, user_line
+from torch2xla.module.api import unwrap
+from torch2xla.module.settings import Settings
+from torch2xla.module.wrapper import Wrapper
+from torch2xla.training import _private
+from torch2xla.training.errors import CannotFuse
+from torch2xla.training.fused import FusedStep
+from torch2xla.training.loss import current_runner, loss_in_pieces, whole_loss
+from torch2xla.training.pieces import step_in_pieces
+from torch2xla.training.progress import Progress
+from torch2xla.training.rehearsal import check_optimizer
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: Callable[..., Any],
+    accumulate: int = 1,
+    max_grad_norm: float | None = None,
+    **options: Any,
+) -> TrainStep:
+    """Compiles forward, backward, clipping and the optimizer's update into one XLA program.
+
+    `step(*args, **kwargs)` returns what `loss_fn(model, *args, **kwargs)` does: a loss, or
+    `(loss, aux)`. With `accumulate=n`, every n-th call updates the weights, by the mean gradient.
+    """
+    _require("model", model, isinstance(model, nn.Module), "a torch.nn.Module")
+    is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
+    _require("optimizer", optimizer, is_optimizer, "a torch.optim.Optimizer")
+    _require("loss_fn", loss_fn, callable(loss_fn), "a function of the model and a batch")
+    is_count = isinstance(accumulate, numbers.Integral) and not isinstance(accumulate, bool)
+    _require("accumulate", accumulate, is_count and accumulate > 0, "a whole number from 1 up")
+    if max_grad_norm is not None:
+        is_bound = isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
+        _require("max_grad_norm", max_grad_norm, is_bound, "a positive number, or None")
+        max_grad_norm = float(max_grad_norm)
+    inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
+    settings = replace(inherited, given={**inherited.given, **options, "new_shapes": "compile"})
+    frozen = settings.options.freeze
+    _require("freeze", frozen, not frozen, "freeze=False, since training changes the weights")
+    check_optimizer(optimizer)
+    progress = Progress(optimizer, int(accumulate), max_grad_norm)
+    return TrainStep(unwrap(model), loss_fn, progress, settings)
+
+
+def _require(name: str, value: Any, ok: bool, expected: str) -> None:
+    if not ok:
+        shown = repr(value) if isinstance(value, (int, float, str)) else f"a {type(value).__name__}"
+        cause = f"train_step's {name} cannot be {shown}."
+        raise OptionError(explain(cause, user_line(), f"Pass {expected}."))
+
+
+class TrainStep:
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., Any], progress: Progress, settings: Settings
+    ) -> None:
+        self._model, self._loss_fn, self._progress = model, loss_fn, progress
+        self._options = settings.options
+        self._fused = FusedStep(progress, settings.options)
+        self._whole_loss = whole_loss(settings)
+        self._loss_in_pieces = loss_in_pieces(settings)
+        # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
+        self._graph_break: str | None = None
+        self._reported: set[str] = set()
+        self._lock = threading.RLock()
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The 2-norm of the latest update's gradients, before clipping. None before the first."""
+        return self._progress.grad_norm
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = (self._loss_fn, self._model, args, kwargs)
+        with self._lock, torch.enable_grad():
+            reason = self._graph_break or self._obstacle()
+            is_graph_break = False
+            if reason is None:
+                try:
+                    return self._call_fused(call)
+                except CannotFuse as error:
+                    reason = str(error)
+                except _private.GRAPH_BREAKS as error:
+                    reason, is_graph_break = _describe_break(error), True
+            if self._options.strict:
+                remedy = "Remove strict=True to run it as several programs."
+                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
+            # If the loss itself raises, it does so here, and the next call may well be whole.
+            result = step_in_pieces(
+                lambda: self._loss_in_pieces(*call), self._model, self._progress
+            )
+            if is_graph_break:
+                self._graph_break = reason
+            self._warn(reason)
+            return result
+
+    def _obstacle(self) -> str | None:
+        if isinstance(self._model, nn.parallel.DistributedDataParallel):
+            return "DistributedDataParallel exchanges gradients in PyTorch"
+        if _private.has_step_hooks(self._progress.optimizer):
+            return "the optimizer has step hooks"
+        return None
+
+    def _call_fused(self, call: tuple[Any, ...]) -> Any:
+        ran = False
+
+        def run(*arguments: Any) -> Any:
+            nonlocal ran
+            ran = True
+            return self._fused(*arguments)
+
+        token = current_runner.set(run)
+        try:
+            result = self._whole_loss(*call)
+        finally:
+            current_runner.reset(token)
+        # Dynamo was switched off, or found no tensor work to do.
+        return result if ran else step_in_pieces(lambda: result, self._model, self._progress)
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._reported:
+            self._reported.add(reason)
+            remedy = "The model runs as several XLA programs, and the optimizer in PyTorch."
+            warnings.warn(explain(_cause(reason), user_line(), remedy), FallbackWarning, 3)
+
+
+def _cause(reason: str) -> str:
+    return f"This training step cannot be one XLA program: {reason}."
+
+
+def _describe_break(error: Exception) -> str:
+    text = str(error).strip()
+    return f"Dynamo cannot trace it whole ({text.splitlines()[0]}), at {user_line(text)}"
