@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torch2xla.converters import register_converter
-from torch2xla.counters import stats
-from torch2xla.errors import Error
+from torch2xla import versions
 
 if TYPE_CHECKING:
+    from torch2xla.converters import register_converter
+    from torch2xla.counters import stats
     from torch2xla.diagnostics import explain
+    from torch2xla.errors import Error
     from torch2xla.interop import export, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.sync import sync
@@ -32,8 +33,11 @@ __all__ = [
     "wrap",
 ]
 
-# Imported on first use, so that the backend alone does not pay for Flax and the rest.
+# Imported on first use, so that the backend does not pay for Flax, nor `--help` for torch.
 _HOMES = {
+    "Error": "errors",
+    "register_converter": "converters",
+    "stats": "counters",
     "explain": "diagnostics",
     **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
     **dict.fromkeys(("unwrap", "wrap"), "module"),
@@ -50,3 +54,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+versions.warn_if_untested()

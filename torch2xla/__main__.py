@@ -1,0 +1,3 @@
+from torch2xla.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,142 @@
+"""The model that `torch2xla check` runs, and made-up inputs for it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch2xla.errors import Error
+
+Inputs = dict[str, Tensor]
+
+_TOKENS = 16
+_IMAGE_SIZE = 224
+_AUDIO_SAMPLES = 16_000
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.projection = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.attention(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, vocabulary: int, width: int = 256, layers: int = 4) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Parameter(torch.randn(_TOKENS, width))
+        self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.head(self.blocks(self.tokens(input_ids) + self.positions))
+
+
+def built_in() -> tuple[nn.Module, Inputs]:
+    vocabulary = 1024
+    return Transformer(vocabulary).eval(), {"input_ids": torch.randint(vocabulary, (1, _TOKENS))}
+
+
+def from_hugging_face(name: str) -> tuple[nn.Module, Inputs]:
+    try:
+        import transformers
+    except ImportError:
+        raise Error("MODEL needs transformers.\nRun: pip install transformers") from None
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as = (config.architectures or ["AutoModel"])[0]
+        kind = getattr(transformers, saved_as, transformers.AutoModel)
+        model = kind.from_pretrained(name, dtype=torch.float32).eval()
+    except (OSError, ValueError, ImportError) as error:
+        remedy = "Pass a name on the Hugging Face Hub, or a folder written by save_pretrained."
+        raise Error(f"Could not load {name}: {_first_line(error)}\n{remedy}") from error
+    return model, _accepted_inputs(model)
+
+
+def _accepted_inputs(model: Any) -> Inputs:
+    """The model's main input, joined by its other kinds until it runs in eager."""
+    parameters = inspect.signature(model.forward).parameters
+    kinds = [kind for kind in _MAKERS if kind in parameters]
+    kinds.sort(key=lambda kind: kind != model.main_input_name)
+    inputs, problem = {}, f"it takes none of {', '.join(_MAKERS)}"
+    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        inputs["decoder_input_ids"] = _tokens(model.config.get_text_config(decoder=True))
+    for kind in kinds:
+        try:
+            inputs = {kind: _MAKERS[kind](model), **inputs}
+            with torch.no_grad():
+                model(**inputs)
+            return inputs
+        except Exception as error:  # a model says in its own way that an input is missing
+            problem = _first_line(error)
+    raise Error(
+        f"Could not make up inputs for {type(model).__name__}: {problem}\n"
+        "Pass real ones to torch2xla.explain(model, args, kwargs, verify=True)."
+    )
+
+
+def _tokens(config: Any) -> Tensor:
+    # Small ids tend to be padding and other special tokens.
+    size = config.vocab_size
+    ids = torch.randint(size // 4, size // 2, (1, _TOKENS))
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, int) and end < size:
+        ids[0, -1] = end  # some heads pool at it
+    return ids
+
+
+def _image(model: Any) -> Tensor:
+    config = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
+    config = config or model.config
+    if timm := getattr(config, "pretrained_cfg", None):
+        return torch.randn(1, *timm["input_size"])
+    size = getattr(config, "image_size", None) or _IMAGE_SIZE
+    sizes = (size, size) if isinstance(size, int) else size
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    return torch.randn(1, *frames, getattr(config, "num_channels", 3), *sizes)
+
+
+def _waveform(model: Any) -> Tensor:
+    config = model.config
+    if hasattr(config, "num_mel_bins"):  # a spectrogram under the waveform's name
+        return torch.randn(1, config.max_length, config.num_mel_bins)
+    return torch.randn(1, _AUDIO_SAMPLES)
+
+
+def _spectrogram(model: Any) -> Tensor:
+    config = model.config
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
+    from transformers import AutoFeatureExtractor
+
+    extract = AutoFeatureExtractor.from_pretrained(model.name_or_path)
+    audio = torch.randn(_AUDIO_SAMPLES).numpy()
+    return extract(audio, sampling_rate=extract.sampling_rate, return_tensors="pt").input_features
+
+
+_MAKERS: dict[str, Callable[[Any], Tensor]] = {
+    "input_ids": lambda model: _tokens(model.config.get_text_config(encoder=True)),
+    "pixel_values": _image,
+    "input_values": _waveform,
+    "input_features": _spectrogram,
+}
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
