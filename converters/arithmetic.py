@@ -24,14 +24,25 @@ def times(a: Array, b: Array) -> Array:
     return (lax.bitwise_and if a.dtype == np.bool_ else lax.mul)(*ranked(a, b))
 
 
+def _opaque(x: Array) -> Array:
+    """Hides x from XLA's algebraic rewrites on the CPU, which drops the barrier before it fuses.
+
+    Other platforms keep a barrier, where it would cost a pass over memory.
+    """
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=_unchanged)
+
+
+def _unchanged(x: Array) -> Array:
+    return x
+
+
 def divide(a: Array, b: Array) -> Array:
     """A correctly rounded quotient, so that flooring 41.0 / 41 gives 1."""
     shape = lax.broadcast_shapes(a.shape, b.shape)
     if not is_float(a.dtype):
         return lax.div(*ranked(a, b))
-    # XLA would multiply by the reciprocal of a constant or broadcast divisor. It drops the barrier
-    # before it fuses loops, so the broadcast is never stored.
-    return lax.div(broadcast(a, shape), lax.optimization_barrier(broadcast(b, shape)))
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor.
+    return lax.div(broadcast(a, shape), _opaque(broadcast(b, shape)))
 
 
 def _written_number(ctx: Context) -> float | None:
@@ -43,7 +54,7 @@ def _written_number(ctx: Context) -> float | None:
 def _kept_apart(ctx: Context, total: Array) -> Array:
     # XLA merges the constants in (x + c) - c, which undoes the rounding that a large c is for.
     large = abs(_written_number(ctx) or 0) >= 1024
-    return lax.optimization_barrier(total) if large and is_float(total.dtype) else total
+    return _opaque(total) if large and is_float(total.dtype) else total
 
 
 def _scaled(x: Array, alpha: Array | None) -> Array:

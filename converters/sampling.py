@@ -41,7 +41,7 @@ def _exponential(ctx: Context, shape: Any, dtype: Any) -> Array:
     return -lax.log1p(-(u + float(jnp.finfo(dtype).eps) / 2))
 
 
-@_sampler(aten.rand.default, aten.rand_like.default)
+@_sampler(aten.rand.default, aten.rand.generator, aten.rand_like.default, aten.rand_like.generator)
 def rand(ctx: Context, _: Any) -> Array:
     return uniform(ctx, None, 0, 1)
 
@@ -63,7 +63,9 @@ def primitive_uniform(ctx: Context, _: Any, *, low: float, high: float, **__: An
     return uniform(ctx, None, low, high)
 
 
-@_sampler(aten.randn.default, aten.randn_like.default)
+@_sampler(
+    aten.randn.default, aten.randn.generator, aten.randn_like.default, aten.randn_like.generator
+)
 def randn(ctx: Context, _: Any) -> Array:
     return normal(ctx, 0, 1)
 
@@ -109,7 +111,7 @@ def geometric(ctx: Context, x: Array, p: float, **_: Any) -> Array:
     return cast(lax.ceil(_exponential(ctx, x.shape, _real_dtype(ctx)) / -math.log1p(-p)), x.dtype)
 
 
-@_sampler(aten.randint.low, dynamic=("low", "high"))
+@_sampler(aten.randint.low, aten.randint.low_generator, dynamic=("low", "high"))
 def randint(ctx: Context, low: Any, high: Any, *_: Any) -> Array:
     narrow = all(isinstance(n, int) and abs(n) < 2**31 for n in (low, high))
     dtype = jax_dtype(torch.int32 if narrow else torch.int64)
@@ -119,12 +121,14 @@ def randint(ctx: Context, low: Any, high: Any, *_: Any) -> Array:
     return cast(draws, ctx.out.dtype)
 
 
-@_sampler(aten.randint.default, dynamic=("high",))
+@_sampler(aten.randint.default, aten.randint.generator, dynamic=("high",))
 def randint_below(ctx: Context, high: Any, size: Any) -> Array:
     return randint(ctx, 0, high)
 
 
-@_sampler(aten.randint_like.low_dtype, getattr(aten.random, "from"))
+@_sampler(
+    aten.randint_like.low_dtype, aten.randint_like.low_generator_dtype, getattr(aten.random, "from")
+)
 def randint_like(ctx: Context, x: Array, low: Any, high: Any, **_: Any) -> Array:
     if high is None:
         # Up to the greatest whole number that the dtype holds along with all below it.
@@ -133,12 +137,19 @@ def randint_like(ctx: Context, x: Array, low: Any, high: Any, **_: Any) -> Array
     return randint(ctx, low, high)
 
 
-@_sampler(aten.randint_like.default, aten.randint_like.Tensor, aten.random.default, aten.random.to)
+@_sampler(
+    aten.randint_like.default,
+    aten.randint_like.generator,
+    aten.randint_like.Tensor,
+    aten.randint_like.Tensor_generator,
+    aten.random.default,
+    aten.random.to,
+)
 def randint_like_below(ctx: Context, x: Array, high: Any = None, **_: Any) -> Array:
     return randint_like(ctx, x, 0, high)
 
 
-@_sampler(aten.randperm.default)
+@_sampler(aten.randperm.default, aten.randperm.generator)
 def randperm(ctx: Context, count: Any) -> Array:
     return jax.random.permutation(ctx.rng_key(), lax.iota(ctx.out.dtype, ctx.out.shape[0]))
 

@@ -11,7 +11,7 @@ WEIGHTS = torch.tensor([0.0, 3.0, 0.0, 1.0, 6.0, 0.0])
 
 # Each takes a vector of ones.
 SIMPLE = {
-    "rand": lambda x: torch.rand(COUNT),
+    "rand": lambda x: torch.rand(COUNT, generator=None),
     "rand bfloat16": lambda x: torch.rand_like(x, dtype=torch.bfloat16),
     "randn": lambda x: torch.randn_like(x),
     "randn complex": lambda x: torch.randn(COUNT, dtype=torch.cfloat).imag,

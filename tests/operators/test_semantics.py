@@ -161,3 +161,26 @@ def test_foreach_ops():
     }
     lists = [[torch.randn(3), torch.randn(2, 2).double()] for _ in range(2)]
     assert_all_match(functions, *lists)
+
+
+def test_weight_norm():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(3, 4, 2))
+    assert_matches_eager(layer, torch.randn(2, 3, 5), grad=True)
+
+
+def test_fake_quantization():
+    functions = {
+        "numbers": lambda x, s, z: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15),
+        "tensors": lambda x, s, z: torch.fake_quantize_per_tensor_affine(x, s[0], z[0], 0, 15),
+        "channels": lambda x, s, z: torch.fake_quantize_per_channel_affine(x, s, z, 1, 0, 15),
+    }
+    x, zero_points = torch.randn(20, 2, requires_grad=True), torch.tensor([8, 2]).int()
+    assert_all_match(functions, x, torch.tensor([0.2, 0.05]), zero_points, grad=True)
+
+
+def test_numbers_beyond_a_narrow_dtype():
+    functions = {
+        "compared": lambda x: (x < 300, x == -1, x.int() > 2**40, x.half() < 1e5, x.half() == 0.1),
+        "arithmetic": lambda x: (x + 300, x * -1, x // 300, x.half() * 1e-6 * 1e5),
+    }
+    assert_all_match(functions, torch.tensor([0, 44, 200, 255], dtype=torch.uint8))

@@ -5,10 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from torch2xla import _torch
+from torch2xla.graph.ops import op_name
+
+
+def _weight_norm_backward(
+    grad: Tensor, direction: Tensor, gain: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    unit = direction / norm
+    grad_gain = (grad * unit).sum_to_size(gain.shape)
+    grad_direction = gain / norm * (grad - unit * grad_gain)
+    return grad_direction.to(direction.dtype), grad_gain.to(gain.dtype)
+
+
+# For ops that torch does not decompose. They are named by strings, as versions differ in their ops.
+_OWN: dict[str, Callable[..., Any]] = {
+    "aten._add_relu.Scalar": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu(),
+    "aten._add_relu.Tensor": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu(),
+    "aten._weight_norm_interface_backward.default": _weight_norm_backward,
+}
 
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
-    if op in _torch.decomposition_table:
-        return _torch.decomposition_table[op]
+    if function := _OWN.get(op_name(op)) or _torch.decomposition_table.get(op):
+        return function
     return op.decompose if _torch.is_composite(op) else None
