@@ -195,7 +195,12 @@ def lerp(ctx: Context, start: Array, end: Array, weight: Array) -> Array:
 
 @converter(aten.logaddexp.default, promote=True)
 def logaddexp(ctx: Context, a: Array, b: Array) -> Array:
-    return jnp.logaddexp(*ranked(a, b))
+    if not is_complex(a.dtype):
+        return jnp.logaddexp(*ranked(a, b))
+    # JAX wraps the imaginary part into one turn, and torch keeps that of the greater operand.
+    a_leads = a.real > b.real
+    high, low = where(a_leads, a, b), where(a_leads, b, a)
+    return high + where(low.real == -np.inf, 0, lax.log1p(lax.exp(low - high)))
 
 
 @converter(aten.ldexp.Tensor, promote=True)

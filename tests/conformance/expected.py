@@ -37,5 +37,22 @@ def wider_tolerance(name, check):
     return max([0, *(t for (_, t), names in TOLERANCES.items() if _covers(names, name, check))])
 
 
+def _with_values_at_indices(dim_position):
+    """Any of several equal elements may be the one whose index is returned."""
+
+    def canonical(out, sample):
+        if isinstance(out, torch.Tensor) or sample.args[0].ndim == 0:
+            return out
+        (values, indices), x = out, sample.args[0].detach()
+        dim = (*sample.args[dim_position:], sample.kwargs.get("dim", -1))[0]
+        at = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
+        return values, x.gather(dim, at), torch.zeros_like(indices)
+
+    return canonical
+
+
 # entry -> a function of (output, sample) that removes a choice which torch leaves open.
-CANONICAL = {}
+CANONICAL = {
+    **dict.fromkeys(["median", "nanmedian", "mode"], _with_values_at_indices(dim_position=1)),
+    **dict.fromkeys(["kthvalue", "topk"], _with_values_at_indices(dim_position=2)),
+}
