@@ -1,0 +1,83 @@
+"""Private torch names that tracing outside Dynamo needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import nonstrict_trace
+from torch._dynamo.exc import UserError
+from torch._export.utils import _compiling_state_context
+from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.effects import _EffectType
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils import _pytree as pytree
+
+__all__ = ["UserError", "nonstrict_trace", "pytree"]
+
+DATA_DEPENDENT_ERRORS = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Unlike `named_children`, this lists a shared child under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def has_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks)
+
+
+def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+
+
+@contextmanager
+def as_compiler(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Traces as torch's compilers do: batch norm shows its writes, and libraries skip checks."""
+    with (
+        torch._C._EnableTorchFunction(),
+        enable_python_dispatcher(),
+        _compiling_state_context(),
+        tracing(TracingContext(fake_mode)),
+    ):
+        yield
+
+
+def functionalized(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with each write to a tensor turned into a new value."""
+    mode = FunctionalTensorMode()
+
+    def with_token(*tensors: torch.Tensor) -> Any:
+        # Ops with side effects, such as linalg's checks, are ordered by passing this along.
+        mode._tokens[_EffectType.ORDERED] = torch.zeros(0)
+        return fn(*tensors)
+
+    return dispatch_functionalize(with_token, mode)
+
+
+def dimension_name(fake: Any, symbol: Any) -> str | None:
+    shape_env = fake.fake_mode.shape_env
+    sources = shape_env.var_to_sources.get(symbol, ())
+    return next((shape_env.source_name_to_debug_name.get(source.name) for source in sources), None)

@@ -1,0 +1,147 @@
+"""export: a torch model as StableHLO that runs without torch."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from torch import nn
+
+from torch2xla import _jax, _torch
+from torch2xla.converters import TABLE, Target
+from torch2xla.converters.dtypes import jax_dtype
+from torch2xla.errors import CompileError, Error, OptionError, explain, user_line
+from torch2xla.graph.decompositions import find_decomposition
+from torch2xla.graph.ops import placeholders
+from torch2xla.graph.spec import TensorSpec, spec_of
+from torch2xla.graph.symbols import evaluate
+from torch2xla.interop.arrays import to_numpy
+from torch2xla.interop.dimensions import DimensionRules, Dimensions, dimensions
+from torch2xla.interop.jax_function import ModelFunction, default_platform
+from torch2xla.interop.program import Program
+from torch2xla.interop.snapshot import Snapshot
+from torch2xla.interop.trace import trace
+from torch2xla.interop.trees import example_call, split
+from torch2xla.lowering.prepare import prepare
+from torch2xla.lowering.walker import summary
+from torch2xla.options import PLATFORMS
+
+# A serialized program is one flatbuffer, of at most 2 GiB. Some of that goes to its code.
+MAX_EMBEDDED_BYTES = 2**31 - 2**24
+
+
+def export(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    platforms: Sequence[str] | None = None,
+    embed_weights: bool = True,
+) -> jax.export.Exported:
+    """Exports the model's forward. `dynamic_shapes` is as in `torch.export.export`.
+
+    The result's `call` takes the example's tensor arguments as arrays; all others are fixed. With
+    `embed_weights=False`, it first takes the params and buffers that `to_jax` returns.
+    """
+    platforms = _checked_platforms(platforms)
+    args, kwargs = example_call(args, kwargs)
+    function = ModelFunction(model, args, kwargs)
+    snapshot, call = function.snapshot, function.example
+    if embed_weights:
+        _check_size(snapshot)
+    dynamic = Dimensions((), {})
+    if dynamic_shapes is not None:
+        dynamic = dimensions(snapshot, args, kwargs, dynamic_shapes)
+    decompositions = _early_decompositions() if dynamic.bindings else None
+    traced = trace(snapshot, call, None, dynamic.arguments, decompositions)
+    if traced.updated_buffers:
+        cause = f"The model updates {traced.updated_buffers[0]}, and an exported one never will."
+        warnings.warn(explain(cause, user_line(), "Call model.eval() first."), stacklevel=2)
+    target = Target(platforms[0] if len(platforms) == 1 else "any")
+
+    def forward(params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside JAX's trace, where a symbolic size can become a value.
+        graph = prepare(traced.graph, dynamic.bindings, target, DimensionRules)
+        program = Program(snapshot, call, traced, graph, target)
+        state = [*map(params.get, snapshot.parameters), *map(buffers.get, snapshot.buffers)]
+        values = program.run([*state, *jax.tree.leaves((args, kwargs))], None)
+        return _serializable(traced.result.fill(values[: program.result_count]))
+
+    def forward_with_weights(*args: Any, **kwargs: Any) -> Any:
+        def constants(tensors: Mapping[str, Any]) -> dict[str, Array]:
+            return {name: jax.numpy.asarray(to_numpy(t, name)) for name, t in tensors.items()}
+
+        return forward(constants(snapshot.parameters), constants(snapshot.buffers), *args, **kwargs)
+
+    def abstract(spec: TensorSpec) -> jax.ShapeDtypeStruct:
+        shape = tuple(evaluate(size, dynamic.bindings, DimensionRules) for size in spec.shape)
+        return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
+
+    inputs = (abstract(spec_of(node)) for node in placeholders(traced.graph))
+    state = [{name: next(inputs) for name in d} for d in (snapshot.parameters, snapshot.buffers)]
+    args, kwargs = _arrays_only(*call.structure.fill(inputs))
+    if embed_weights:
+        return _export(forward_with_weights, platforms, args, kwargs)
+    return _export(forward, platforms, (*state, *args), kwargs)
+
+
+def _export(
+    function: Callable[..., Any], platforms: Sequence[str], args: Any, kwargs: Any
+) -> jax.export.Exported:
+    try:
+        with _jax.short_locations():
+            return jax.export.export(jax.jit(function), platforms=platforms)(*args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        cause = f"JAX could not export this model for {', '.join(platforms)}: {summary(error)}"
+        remedy = "Export for fewer platforms, or with fewer dynamic dimensions."
+        raise CompileError(explain(cause, user_line(), remedy)) from error
+
+
+def _checked_platforms(platforms: Any) -> tuple[str, ...]:
+    if platforms is None:
+        return (default_platform(),)
+    names = (platforms,) if isinstance(platforms, str) else tuple(platforms)
+    if not names or not set(names) <= set(PLATFORMS):
+        cause = f"platforms cannot be {platforms!r}."
+        raise OptionError(explain(cause, user_line(), f"Pass some of {', '.join(PLATFORMS)}."))
+    return tuple(dict.fromkeys(names))
+
+
+def _check_size(snapshot: Snapshot) -> None:
+    size = sum(spec.numel * jax_dtype(spec.dtype).itemsize for spec in snapshot.specs.values())
+    if size > MAX_EMBEDDED_BYTES:
+        cause = f"The weights take {size / 1e9:.1f} GB, and an exported program holds at most 2 GB."
+        remedy = "Pass embed_weights=False, and give the weights to each call."
+        raise Error(explain(cause, user_line(), remedy))
+
+
+def _early_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Lowering decomposes only at concrete sizes, so with symbolic ones the trace has to."""
+    missing = (op for op in _torch.decomposition_table if TABLE.find(op) is None)
+    return {op: rule for op in missing if (rule := find_decomposition(op))}
+
+
+def _arrays_only(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Drops the arguments that hold no array, and turns constants inside the others to None."""
+
+    def arrays(value: Any) -> Any:
+        return jax.tree.map(lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else None, value)
+
+    return (
+        tuple(arrays(value) for value in args if split(value)[0]),
+        {name: arrays(value) for name, value in kwargs.items() if split(value)[0]},
+    )
+
+
+def _serializable(value: Any) -> Any:
+    """Named tuples would have to be registered in each process that loads the program."""
+    if isinstance(value, dict):
+        return {key: _serializable(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)(map(_serializable, value))
+    return None if isinstance(value, str) else value

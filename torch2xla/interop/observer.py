@@ -1,0 +1,87 @@
+"""Watches a model's torch calls while it is traced."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+
+from torch2xla.graph.whole_ops import REPLACEMENTS
+from torch2xla.interop._private import pytree
+
+_TRACED_FRAMES = 12
+# These read a tensor's shape and dtype, so no gradient could pass through them.
+_IGNORES_VALUES = ("new_", "_like", "__get__", "detach")
+
+
+class WholeOps(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            func = REPLACEMENTS.get(func, func)
+        return func(*args, **kwargs or {})
+
+
+class Observer(WholeOps):
+    """Gives each new node its module path and source line, and notes what steers gradients."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], replacements: Mapping[int, Tensor]):
+        super().__init__()
+        self.graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        # True once the forward ops alone no longer determine the gradients: after a tensor hook,
+        # or work with gradients off, which is how a torch.autograd.Function's forward runs too.
+        self.steers_gradients = False
+        self._paths = {id(module): path for path, module in modules.items()}
+        self._replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # torch.cond has Dynamo trace its branches
+            return func(*args, **kwargs or {})
+        # A closure or a plain list may hold a parameter too.
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda t: self._replacements.get(id(t), t), (args, kwargs or {})
+        )
+        last = next(reversed(self.graph.nodes))
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func is Tensor.register_hook:
+            self.steers_gradients = True
+        if last.next.op != "root":
+            self._label_after(last)
+            if not torch.is_grad_enabled() and _reads_tracked_values(func, args, kwargs):
+                self.steers_gradients = True
+        return result
+
+    def _label_after(self, node: fx.Node) -> None:
+        frames = list(traceback.walk_stack(sys._getframe(2)))
+        stack = "".join(traceback.StackSummary.extract(reversed(frames[:_TRACED_FRAMES])).format())
+        owners = (id(f.f_locals.get("self")) for f, _ in frames if f.f_code.co_name == "forward")
+        path = next((self._paths[owner] for owner in owners if owner in self._paths), "")
+        while (node := node.next).op != "root":
+            node.meta.update(stack_trace=stack, nn_module_stack={path: (path, None)})
+
+
+def _reads_tracked_values(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    if any(part in getattr(func, "__name__", "") for part in _IGNORES_VALUES):
+        return False
+    return any(getattr(leaf, "requires_grad", False) for leaf in pytree.tree_leaves((args, kwargs)))
+
+
+def has_custom_backward(outputs: list[Tensor]) -> bool:
+    """Whether a torch.autograd.Function, or a module's backward hook, leads to these tensors."""
+    seen, pending = set(), [output.grad_fn for output in outputs]
+    while pending:
+        step = pending.pop()
+        if step is None or step in seen:
+            continue
+        seen.add(step)
+        # A custom op's gradient is its converter's.
+        is_custom_op = step.name().startswith("GeneratedBackwardFor_")
+        if isinstance(step, torch.autograd.function.BackwardCFunction) and not is_custom_op:
+            return True
+        pending += [following for following, _ in step.next_functions]
+    return False

@@ -1,0 +1,192 @@
+"""Traces one call of a model into a functional aten graph, on fake tensors."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jax import Array, lax
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torch2xla import _torch
+from torch2xla.converters import Context
+from torch2xla.converters.registry import converter
+from torch2xla.errors import Error, UnsupportedError, explain, user_line
+from torch2xla.graph.capture import capture
+from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
+from torch2xla.graph.spec import TensorSpec, spec_of
+from torch2xla.graph.symbols import symbols_of
+from torch2xla.interop import _private
+from torch2xla.interop.observer import Observer, has_custom_backward
+from torch2xla.interop.snapshot import Modes, Snapshot
+from torch2xla.interop.trees import Structure, plain, split
+from torch2xla.lowering.support import DATA_DEPENDENT, Unlowerable
+from torch2xla.lowering.walker import summary
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a trace depends on."""
+
+    # Of the parameters, then the buffers, then the arguments.
+    specs: tuple[TensorSpec, ...]
+    structure: Structure
+    modes: Modes
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph returns the result's tensors, then each buffer.
+
+    With gradients, it also takes a cotangent for each of `cotangents`, and also returns the
+    gradient of each input, or None.
+    """
+
+    graph: fx.Graph
+    result: Structure
+    steers_gradients: bool
+    cotangents: tuple[int, ...]
+    updated_buffers: tuple[str, ...]
+
+
+def stop_gradient(x: Any) -> Any:
+    """Stands for `detach`, which is no mere view once JAX differentiates the graph."""
+    return x.detach()
+
+
+@converter(stop_gradient)
+def _stop_gradient(ctx: Context, x: Array) -> Array:
+    return lax.stop_gradient(x)
+
+
+def trace(
+    snapshot: Snapshot,
+    call: Call,
+    gradients_of: Trace | None = None,
+    symbolic_arguments: Sequence[Tensor] = (),
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+) -> Trace:
+    run = _Run(snapshot, call, gradients_of)
+    specs = list(call.specs)
+    if gradients_of is not None:
+        specs += [spec_of(outputs(gradients_of.graph)[i]) for i in gradients_of.cotangents]
+    if symbolic_arguments:
+        fake_mode = symbolic_arguments[0].fake_mode  # type: ignore[attr-defined]
+    else:
+        fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with explained(), _torch.neutral_dispatch(), snapshot.installed(call.modes):
+        with fake_mode:
+            fakes = [spec.empty() for spec in specs]
+        fakes[len(call.specs) - len(symbolic_arguments) : len(call.specs)] = symbolic_arguments
+        with fake_mode, _private.as_compiler(fake_mode), torch.enable_grad():
+            # With no table at all, make_fx would turn each detach into an alias.
+            module = make_fx(_private.functionalized(run), decompositions or {})(*fakes)
+    graph = capture(module)
+    _finish(graph, symbols_of(tuple(map(spec_of, placeholders(graph)))))
+
+    buffers = placeholders(graph)[len(snapshot.parameters) :]
+    states = zip(snapshot.buffers, buffers, outputs(graph)[run.result_count :], strict=False)
+    updated = tuple(name for name, before, after in states if before is not after)
+    return Trace(graph, run.result, run.steers_gradients, run.cotangents, updated)
+
+
+class _Run:
+    """The model as a function of flat tensors, which notes what the graph cannot hold."""
+
+    result: Structure
+    result_count: int
+    steers_gradients: bool
+    cotangents: tuple[int, ...]
+
+    def __init__(self, snapshot: Snapshot, call: Call, gradients_of: Trace | None) -> None:
+        self.snapshot, self.call, self.gradients_of = snapshot, call, gradients_of
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor | None]:
+        inputs, cotangents = tensors[: len(self.call.specs)], tensors[len(self.call.specs) :]
+        snapshot = self.snapshot
+        originals = [*snapshot.parameters.values(), *snapshot.buffers.values()]
+        parameters, arguments = inputs[: len(snapshot.parameters)], inputs[len(originals) :]
+        for tensor in (*parameters, *arguments):
+            tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+        hooked = [p for p in zip(originals, parameters, strict=False) if _private.has_hooks(p[0])]
+        for original, parameter in hooked:
+            _private.copy_hooks(original, parameter)
+        replacements = dict(zip(map(id, originals), inputs, strict=False))
+        snapshot.substitute(replacements)
+        versions = list(map(_torch.version, parameters))
+
+        # A model may write to its arguments, which autograd forbids for a leaf.
+        args, kwargs = self.call.structure.fill(t.clone() for t in arguments)
+        with Observer(snapshot.modules, replacements) as observer:
+            returned = snapshot.model(*args, **kwargs)
+        results, self.result = split(plain(returned))
+        self.result_count = len(results)
+        self.cotangents = tuple(i for i, result in enumerate(results) if result.requires_grad)
+        self.steers_gradients = bool(self.cotangents) and (
+            observer.steers_gradients or bool(hooked) or has_custom_backward(results)
+        )
+        for name, parameter, version in zip(snapshot.parameters, parameters, versions, strict=True):
+            if _torch.version(parameter) != version:
+                cause = f"The model's forward changes the parameter {name}."
+                remedy = "A pure function updates only buffers: register it as one."
+                raise UnsupportedError(explain(cause, user_line(), remedy))
+        values: list[Any] = [*results, *map(snapshot.model.get_buffer, snapshot.buffers)]
+        if self.gradients_of is None:
+            return values
+
+        draws = sum(map(is_random, observer.graph.nodes))
+        wanted = [t for t in (*parameters, *arguments) if t.requires_grad]
+        tracked = [results[i] for i in self.cotangents]
+        found = torch.autograd.grad(tracked, wanted, cotangents, allow_unused=True)
+        if sum(map(is_random, observer.graph.nodes)) > draws:
+            cause = "Activation checkpointing would draw other random numbers for the gradients."
+            remedy = "Turn it off in the model, and use jax.checkpoint."
+            raise UnsupportedError(explain(cause, user_line(), remedy))
+        gradients = dict(zip(map(id, wanted), found, strict=True))
+        return [*values, *(gradients.get(id(t)) for t in inputs)]
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Words torch's tracing errors as the cause, the model's line and a remedy."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        line = user_line("".join(traceback.format_tb(error.__traceback__)))
+        if isinstance(error, _private.DATA_DEPENDENT_ERRORS):
+            cause = "The model's control flow is data-dependent: Python reads a tensor's value."
+            remedy = (
+                "Use torch.where or torch.cond. "
+                "If the value is an argument that jax.jit traces, name it in static_argnames."
+            )
+            raise UnsupportedError(explain(cause, line, remedy)) from error
+        cause = f"The model failed on these arguments: {summary(error)}"
+        remedy = "Check their names, shapes and dtypes against the examples'."
+        raise Error(explain(cause, line, remedy)) from error
+
+
+def _finish(graph: fx.Graph, known_sizes: set[Any]) -> None:
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not _must_run(node):
+            graph.erase_node(node)
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.detach.default:
+            node.target = stop_gradient
+        elif isinstance(body := node.meta.get("value"), fx.GraphModule):
+            _finish(body.graph, known_sizes)
+        elif node.op == "call_function" and not symbols_of(spec_of(node)) <= known_sizes:
+            raise Unlowerable.at(node, DATA_DEPENDENT)
+
+
+def _must_run(node: fx.Node) -> bool:
+    """Checks give no value. Unused draws stay, so every trace of a call numbers them alike."""
+    is_check = op_name(node.target).startswith(("aten._assert_async", "aten._linalg_check"))
+    return is_check or is_random(node)
