@@ -32,9 +32,13 @@ xla_jax.reset = fallback.forget_reports  # type: ignore[attr-defined]
 
 
 def compile_dynamo_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    builder: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    build: Build = partial(build_graph, options=options)
+    """`builder` stands in for `build_graph`, for a caller that wants to see the graphs."""
+    build: Build = partial(builder or build_graph, options=options)
     if options.freeze:
         build = partial(FrozenGraph, weights=frozen_inputs(module, example_inputs), build=build)
     else:
@@ -47,4 +51,9 @@ def compile_dynamo_graph(
 
 def build_graph(graph: fx.Graph, options: Options) -> Callable[[list[Any]], Any]:
     """What runs a captured graph, for every entry point."""
-    return CompiledGraph(graph, options)
+    compiled = CompiledGraph(graph, options)
+    if not options.verify:
+        return compiled
+    from torch2xla.diagnostics.verify import VerifiedGraph  # that package imports this module
+
+    return VerifiedGraph(graph, options, compiled)

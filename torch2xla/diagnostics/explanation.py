@@ -1,0 +1,160 @@
+"""explain: compiles and runs one call, and reports what ran where."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch2xla import backend, errors
+from torch2xla.diagnostics import _private, untouched
+from torch2xla.diagnostics.programs import program_reports
+from torch2xla.diagnostics.report import Fallback, GraphBreak, GraphReport, Report
+from torch2xla.graph.ops import op_name, placeholders, where
+from torch2xla.interop.trees import example_call
+from torch2xla.module import unwrap
+from torch2xla.module.compiler import Entry, call
+from torch2xla.module.settings import Settings
+from torch2xla.options import Options
+from torch2xla.runtime import fallback
+from torch2xla.runtime.executor import CompiledGraph
+
+
+def explain(
+    model_or_fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Compiles one call as `wrap` would, and gives a report to print or turn `.to_dict()`.
+
+    `options` are `wrap`'s, and `stablehlo=True` adds each program's code. Unless the model is in
+    eval mode, a result that needs gradients gets its backward pass too. The model, the arguments
+    and torch's random state are the same afterwards.
+    """
+    target = unwrap(model_or_fn)
+    if not callable(target):
+        cause = f"explain takes a module or a function, and got {target!r:.80}."
+        raise errors.OptionError(errors.explain(cause, errors.user_line(), ""))
+    with_code = options.pop("stablehlo", False)
+    fullgraph, dynamic = options.pop("fullgraph", False), options.pop("dynamic", None)
+    settings = Settings(fullgraph, dynamic, {"new_shapes": "compile", **options})
+    args, kwargs = untouched.copied_arguments(example_call(args, kwargs))
+    modules = untouched.modules_behind(target, (args, kwargs))
+
+    recorder = _Recorder()
+    start = time.perf_counter()
+    with (
+        warnings.catch_warnings(action="ignore", category=errors.FallbackWarning),
+        recorder.undo.around(modules),
+        _private.graph_breaks() as breaks,
+    ):
+        try:
+            result = Entry(call, settings, recorder.compile)(target, args, kwargs)
+            if not modules or any(module.training for module in modules):
+                recorder.run_backward(result)
+        finally:
+            fallback.forget_reports()  # a real call should still warn of them
+    return _report(recorder, breaks, time.perf_counter() - start, with_code)
+
+
+class _Pass:
+    """The forward or backward half of a graph, which notes how it is called."""
+
+    def __init__(self, graph: fx.Graph, options: Options, undo: untouched.Undo) -> None:
+        self.run: Any = backend.build_graph(graph, options)
+        self.graph, self.calls = graph, 0
+        self.parameters: set[str] = set()
+        self._written, self._undo = untouched.written_inputs(graph), undo
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        self.calls += 1
+        pairs = zip(placeholders(self.graph), inputs, strict=True)
+        self.parameters = {node.name for node, value in pairs if isinstance(value, nn.Parameter)}
+        self._undo.save([inputs[i] for i in self._written])
+        return self.run(inputs)
+
+    @property
+    def compiled(self) -> CompiledGraph:
+        return getattr(self.run, "compiled", self.run)  # verify=True wraps it
+
+
+@dataclass
+class _Recorder:
+    undo: untouched.Undo = field(default_factory=untouched.Undo)
+    graphs: list[list[_Pass]] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+    tracked: dict[int, Tensor] = field(default_factory=dict)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Any:
+        passes: list[_Pass] = []
+
+        def build(graph: fx.Graph, options: Options) -> _Pass:
+            passes.append(_Pass(graph, options, self.undo))
+            return passes[-1]
+
+        self.graphs.append(passes)
+        self.files |= _private.traced_files()
+        self.tracked.update({id(t): t for t in inputs if getattr(t, "requires_grad", False)})
+        return backend.compile_dynamo_graph(module, inputs, options, build)
+
+    def run_backward(self, result: Any) -> None:
+        leaves = _private.pytree.tree_leaves(result)
+        outputs = [t for t in leaves if isinstance(t, Tensor) and t.grad_fn is not None]
+        has_run = any(part.calls for passes in self.graphs for part in passes[1:])
+        if outputs and self.tracked and not has_run:
+            ones = list(map(torch.ones_like, outputs))
+            torch.autograd.grad(outputs, list(self.tracked.values()), ones, allow_unused=True)
+
+
+def _report(
+    recorder: _Recorder, breaks: list[tuple[str, str]], seconds: float, with_code: bool
+) -> Report:
+    graphs, fallbacks = [], []
+    for passes in recorder.graphs:
+        ran = [part for part in passes if part.calls]
+        if not ran:
+            continue
+        programs = []
+        for direction, part in zip(("forward", "backward"), ran, strict=False):
+            programs += program_reports(part.compiled, direction, part.parameters, with_code)
+            fallbacks += _fallbacks(part.compiled)
+        ops = [node for node in ran[0].graph.nodes if node.op == "call_function"]
+        line = next((where(node) for node in ops if node.meta.get("stack_trace")), None)
+        graphs.append(GraphReport(line, len(ops), ran[0].calls, programs))
+
+    # Dynamo meets a break again in each frame on the way down to it.
+    first_reasons: dict[str | None, str] = {}
+    for reason, stack in breaks:
+        first_reasons.setdefault(errors.user_line(stack), _headline(reason))
+    programs = [program for graph in graphs for program in graph.programs]
+    own = "<torch2xla"
+    return Report(
+        graphs=graphs,
+        graph_breaks=[GraphBreak(reason, line) for line, reason in first_reasons.items()],
+        fallbacks=list({(f.op, f.where): f for f in reversed(fallbacks)}.values())[::-1],
+        traced_files=sorted(path for path in recorder.files if not path.startswith(own)),
+        compile_seconds=sum(program.compile_seconds for program in programs),
+        total_seconds=seconds,
+        flops=sum(program.flops or 0 for program in programs),
+    )
+
+
+def _fallbacks(compiled: CompiledGraph) -> Iterator[Fallback]:
+    for node, reason in compiled.plan.partition.fallbacks if compiled.plan else ():
+        module = node.meta.get("module_path") or ""
+        yield Fallback(op_name(node.target), reason, where(node), module)
+
+
+def _headline(reason: str) -> str:
+    """Dynamo's title and explanation, without its hints for its own developers."""
+    if reason.startswith("generic_jump"):
+        return "Data-dependent branching: Python tests a tensor's value."
+    title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
+    detail = next((line for line in rest if line.startswith("Explanation: ")), "")
+    return ": ".join(filter(None, [title, detail.removeprefix("Explanation: ")]))

@@ -1,0 +1,83 @@
+"""Runs a call for real, and leaves no trace of it in the model or the arguments."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch2xla import _torch
+from torch2xla.diagnostics._private import pytree
+from torch2xla.graph.ops import placeholders
+from torch2xla.interop.snapshot import Snapshot
+from torch2xla.interop.trees import is_cache
+
+
+def written_inputs(graph: fx.Graph) -> list[int]:
+    written = {node.args[0] for node in graph.nodes if _torch.is_mutable(node.target)}
+    return [i for i, node in enumerate(placeholders(graph)) if node in written]
+
+
+def same_random_state() -> Any:
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices=cards)
+
+
+def modules_behind(target: Callable[..., Any], arguments: Any) -> list[nn.Module]:
+    """The modules that a call can be seen to reach."""
+    found = [target, getattr(target, "__self__", None), *pytree.tree_leaves(arguments)]
+    if isinstance(target, partial):
+        return modules_behind(target.func, (target.args, target.keywords, arguments))
+    if inspect.isfunction(target):
+        variables = inspect.getclosurevars(target)
+        found += [*variables.nonlocals.values(), *variables.globals.values()]
+    return list({id(m): m for m in found if isinstance(m, nn.Module)}.values())
+
+
+def copied_arguments(arguments: Any) -> Any:
+    copies: dict[int, Any] = {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            clone = value.detach().requires_grad_(value.requires_grad).clone()
+            return copies.setdefault(id(value), clone)
+        return copy.deepcopy(value) if is_cache(value) else value
+
+    return pytree.tree_map(copied, arguments)
+
+
+class Undo:
+    """Modules work on copies of their buffers. Other tensors that a graph writes are put back."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def save(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) not in self._saved:
+                self._saved[id(tensor)] = (tensor, tensor.detach().clone())
+
+    @contextmanager
+    def around(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        parameters = [p for module in modules for p in module.parameters() if p.is_leaf]
+        gradients = [p.grad for p in parameters]
+        with ExitStack() as stack:
+            stack.enter_context(same_random_state())
+            for snapshot in map(Snapshot, modules):
+                stack.enter_context(snapshot.installed(snapshot.modes))
+                snapshot.substitute({id(b): b.detach().clone() for b in snapshot.buffers.values()})
+            try:
+                for parameter in parameters:
+                    parameter.grad = None
+                yield
+            finally:
+                for tensor, before in reversed(self._saved.values()):
+                    tensor.data.copy_(before)
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter.grad = gradient
