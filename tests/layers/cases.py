@@ -204,3 +204,8 @@ def matrix_exponential(a):
 @case(randn(4, 3), randn(4, 2), randn(5, 3, 2))
 def products(a, b, weight):
     return F.bilinear(a, b, weight), linalg.cross(a, a.flip(0)), a.trace()
+
+
+@case(randn(4, 3, 2), randn(4, 1, 1), randn(1, 1, 2))
+def weight_norm(v, first, last):
+    return torch._weight_norm(v, first, 0), torch._weight_norm(v, last, 2)
