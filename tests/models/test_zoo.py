@@ -12,7 +12,9 @@ import torch2xla
 from tests.models.zoo import ZOO
 
 QUICK = ("llama", "torchvision_densenet", "lstm_tagger")
-HEAVY_OP = re.compile(r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|einsum|lstm|rnn|gru)")
+HEAVY_OP = re.compile(
+    r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|encoder_layer|einsum|lstm|rnn|gru)"
+)
 
 
 def without_randomness(model):

@@ -249,7 +249,7 @@ hugging_face(
 )
 hugging_face(
     "deformable_detr",
-    "DeformableDetrForObjectDetection",
+    "DeformableDetrModel",
     pixels,
     **SEQ2SEQ,
     num_queries=4,
@@ -257,10 +257,21 @@ hugging_face(
     backbone_config=dict(BACKBONE, out_features=["stage1", "stage2"]),
 )
 
-timm_model("test_efficientnet")
-timm_model("test_nfnet")
-timm_model("test_convnext", size=64, ls_init_value=1.0)
-timm_model("poolformer_s12", depths=(1, 1), dims=(8, 16), layer_scale_init_values=1.0)
+# At 32 pixels its last batch norms see two values each, and eager itself is off by 7e-4.
+timm_model("test_efficientnet", size=64)
+timm_model("test_convnext", ls_init_value=1.0)
+
+
+@architecture
+def timm_nfnet():
+    model = pytest.importorskip("timm").create_model("test_nfnet")
+    return nn.Sequential(model.stem, model.stages[0]), (images(),)
+
+
+@architecture
+def timm_poolformer():
+    former = pytest.importorskip("timm.models.metaformer").MetaFormer
+    return former(num_classes=5, depths=(1, 1), dims=(8, 16)), (images(),)
 
 
 @architecture

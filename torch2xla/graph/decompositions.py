@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch2xla import _torch
+from torch2xla.graph import transformer
 from torch2xla.graph.ops import op_name
 
 
@@ -25,6 +26,8 @@ def _weight_norm_backward(
 _OWN: dict[str, Callable[..., Any]] = {
     "aten._add_relu.Scalar": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu(),
     "aten._add_relu.Tensor": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu(),
+    "aten._native_multi_head_attention.default": transformer.multi_head_attention,
+    "aten._transformer_encoder_layer_fwd.default": transformer.encoder_layer,
     "aten._weight_norm_interface_backward.default": _weight_norm_backward,
 }
 
