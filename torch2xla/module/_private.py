@@ -65,5 +65,18 @@ def discard_graph(guard_manager: Any) -> None:
         cache.invalidate(entry, DeletedGuardManagerWrapper("its torch2xla wrapper was dropped"))
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:
+    """Whether the graph being compiled is all of the named function, with no graph break."""
+    traced = torch._guards.TracingContext.get_traced_code()
+    reason: Any = module.compile_subgraph_reason
+    return traced is not None and traced[0].co_name == function_name and not reason.graph_break
+
+
+def has_users_hooks(model: torch.nn.Module) -> bool:
+    """Whether a call of the model runs a forward hook that is neither ours nor transformers'."""
+    tables = [t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
+    return any(
+        not (getattr(hook, "__module__", None) or "").startswith(("transformers.", "torch2xla."))
+        for table in (*GLOBAL_HOOKS[:2], *tables)
+        for hook in table.values()
+    )

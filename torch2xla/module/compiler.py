@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +24,7 @@ from torch2xla.runtime import fallback
 Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
 _serial_numbers = itertools.count()
+_NUMBERED_FILE = re.compile(r"<torch2xla\.wrap \d+>")
 
 
 class Compiler:
@@ -86,6 +88,7 @@ class Entry:
 
         # Dynamo tells graphs apart by their backend's identity.
         def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            _forget_serial_numbers(module)
             compile_ = compile_graph or backend.compile_dynamo_graph
             return compile_(module, example_inputs, settings.options)
 
@@ -101,6 +104,14 @@ def _with_own_code(template: Any) -> FunctionType:
     """Dynamo keeps graphs by code object, and what it has learnt of shapes by file and line."""
     code = template.__code__.replace(co_filename=f"<torch2xla.wrap {next(_serial_numbers)}>")
     return FunctionType(code, template.__globals__, template.__name__)
+
+
+def _forget_serial_numbers(module: fx.GraphModule) -> None:
+    """Stack traces are part of the disk cache's key, which must not depend on the order of wraps."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if node.stack_trace:
+            node.stack_trace = _NUMBERED_FILE.sub("<torch2xla.wrap>", node.stack_trace)
 
 
 def _discard_graphs(guards: list[Any]) -> None:

@@ -1,0 +1,42 @@
+"""The few lengths that prompts and caches are padded to, since XLA compiles each shape anew."""
+
+from __future__ import annotations
+
+import torch
+
+MIN_PROMPT = 16
+# Where each length multiplies the programs: encoder inputs, and later turns of a chat.
+MIN_COARSE_PROMPT = 64
+MIN_CAPACITY = 128
+# A cache starts with room for at most this many new tokens, however high the length limit is.
+MAX_RESERVED = 512
+
+
+def prompt_bucket(length: int, smallest: int) -> int:
+    """A power of two, or above 128 halfway to one, so that long prompts waste under a third."""
+    power = max(_next_power_of_two(length), smallest)
+    halfway = power * 3 // 4
+    return halfway if power > 128 and length <= halfway else power
+
+
+def capacity_bucket(length: int) -> int:
+    return max(_next_power_of_two(length), MIN_CAPACITY)
+
+
+def _next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def zero_padded(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    """A contiguous copy, lengthened along `dim`."""
+    shape = list(tensor.shape)
+    shape[dim] = size
+    padded = tensor.new_zeros(shape)
+    padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    return padded
+
+
+def edge_padded(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    """Repeats the last entry, which as a token or a position is sure to be in range."""
+    index = torch.arange(size, device=tensor.device).clamp_(max=tensor.shape[dim] - 1)
+    return tensor.index_select(dim, index)
