@@ -1,0 +1,45 @@
+import logging
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(monkeypatch, name, *args):
+    monkeypatch.setattr(sys, "argv", [name, *args])
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def test_finetune_with_optax(monkeypatch):
+    assert run(monkeypatch, "finetune_with_optax.py")["accuracy"] > 0.9
+
+
+def test_call_jax_from_torch(monkeypatch, capsys):
+    assert run(monkeypatch, "call_jax_from_torch.py")["model"].decay.grad.abs().min() > 0
+    assert "forward pass: 1\n" in capsys.readouterr().out
+
+
+def test_serve_without_torch(monkeypatch, tmp_path):
+    name, path = "serve_without_torch.py", str(tmp_path / "model.bin")
+    run(monkeypatch, name, "export", path)
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / name, "serve", path])
+    assert b"(4, 30, 3)" in printed and b"torch imported: False" in printed
+
+
+@pytest.mark.parametrize("page", ["jax.md", "troubleshooting.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text("\n".join(blocks))
+    logger = logging.getLogger("torch2xla")
+    level = logger.level
+    try:
+        runpy.run_path("page.py")
+    finally:
+        logger.setLevel(level)
