@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch._dynamo import config as dynamo_config
 
 import torch2xla
 from tests.conformance.compare import Outcome, difference, observe
@@ -103,7 +104,8 @@ def _failures(entry, cases, how):
 def check_entry(entry, checks, seed=0, all_samples=False):
     """A record for each check. `status` is for strict=True, and `fallback` for default options."""
     limits = MODULE_SAMPLES if is_module(entry.name) else OP_SAMPLES
-    with warnings.catch_warnings(), torch.random.fork_rng():
+    # Without allow_rnn, Dynamo gives no backend a recurrent layer.
+    with warnings.catch_warnings(), torch.random.fork_rng(), dynamo_config.patch(allow_rnn=True):
         warnings.simplefilter("ignore")
         cases = {c: _cases(entry, c, seed, None if all_samples else limits[c]) for c in checks}
         strict = _failures(entry, cases, STRICT)
