@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import re
 import traceback
+from importlib.util import find_spec
 from typing import Any, Self
-
-import torch
 
 from torch2xla._torch import ShortenTraceback, dynamo_config, skip_code
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARY_FOLDERS = tuple(
+    folder + os.sep
+    for name in ("torch2xla", "torch", "jax", "flax")
+    for folder in getattr(find_spec(name), "submodule_search_locations", ())
+)
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n(?!\s*File ")(.*)')
 
 
@@ -53,7 +56,7 @@ def explain(cause: str, where: str | None, remedy: str) -> str:
 
 
 def user_line(stack_trace: str | None = None) -> str | None:
-    """The innermost line outside torch and torch2xla: of a traced stack, or else the live one."""
+    """The innermost line outside the libraries: of a traced stack, or else of the live one."""
     frames = _FRAME.findall(stack_trace or "")
     if not any(_is_users(frame[0]) for frame in frames):
         frames = [(f.filename, f.lineno, f.name, f.line or "") for f in traceback.extract_stack()]
