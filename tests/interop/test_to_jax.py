@@ -21,6 +21,7 @@ from tests.interop.common import (
     tiny_bert,
     tiny_gpt2,
 )
+from torch2xla.converters import TABLE
 
 
 def ids(*shape):
@@ -193,6 +194,23 @@ def hooked(linear, x):
 def test_gradients_are_torchs_however_the_model_steers_them(function):
     model, x = Fn(function), torch.randn(3, 4)
     assert gradient_error(model, *torch2xla.to_jax(model, (x,)), (x,)) < 1e-4
+
+
+def test_a_custom_op_has_its_own_gradient_formula_or_else_its_converters(monkeypatch):
+    @torch.library.custom_op("interop_tests::tripled", mutates_args=())
+    def tripled(x: torch.Tensor) -> torch.Tensor:
+        return 3 * x
+
+    def slope():
+        fn, *state = torch2xla.to_jax(Fn(lambda _, x: tripled(x)), (torch.ones(()),))
+        return jax.grad(lambda x: fn(*state, x)[0])(jnp.ones(()))
+
+    monkeypatch.setattr(TABLE, "custom", {})
+    tripled.register_fake(lambda x: torch.empty_like(x))
+    torch2xla.register_converter(tripled)(lambda ctx, x: 3 * x)
+    assert slope() == 3
+    tripled.register_autograd(lambda ctx, grad: grad * 5)
+    assert slope() == 5
 
 
 def test_second_derivatives_are_right_or_refused():

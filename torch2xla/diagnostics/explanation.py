@@ -133,12 +133,11 @@ def _report(
     for reason, stack in breaks:
         first_reasons.setdefault(errors.user_line(stack), _headline(reason))
     programs = [program for graph in graphs for program in graph.programs]
-    own = "<torch2xla"
     return Report(
         graphs=graphs,
         graph_breaks=[GraphBreak(reason, line) for line, reason in first_reasons.items()],
         fallbacks=list({(f.op, f.where): f for f in reversed(fallbacks)}.values())[::-1],
-        traced_files=sorted(path for path in recorder.files if not path.startswith(own)),
+        traced_files=sorted(path for path in recorder.files if not path.startswith("<")),
         compile_seconds=sum(program.compile_seconds for program in programs),
         total_seconds=seconds,
         flops=sum(program.flops or 0 for program in programs),

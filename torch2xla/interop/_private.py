@@ -13,6 +13,7 @@ from torch._dynamo.exc import UserError
 from torch._export.utils import _compiling_state_context
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.effects import _EffectType
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -42,6 +43,15 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Unlike `named_children`, this lists a shared child under each of its names."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def backward_names_left_to_jax() -> tuple[str, ...]:
+    """Autograd's names for the custom ops whose gradient is their converter's.
+
+    Those are ours, and any that has no formula in torch.
+    """
+    ops = (op for op in OPDEFS.values() if op._namespace == "torch2xla" or op._backward_fn is None)
+    return tuple(f"GeneratedBackwardFor_{op._namespace}_{op._name}_default" for op in ops)
 
 
 def has_hooks(parameter: torch.Tensor) -> bool:

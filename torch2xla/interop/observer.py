@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from torch2xla.graph.whole_ops import REPLACEMENTS
-from torch2xla.interop._private import pytree
+from torch2xla.interop._private import backward_names_left_to_jax, pytree
 
-_TRACED_FRAMES = 12
+_TRACED_FRAMES = 14
 # These read a tensor's shape and dtype, so no gradient could pass through them.
 _IGNORES_VALUES = ("new_", "_like", "__get__", "detach")
 
@@ -57,7 +57,7 @@ class Observer(WholeOps):
         return result
 
     def _label_after(self, node: fx.Node) -> None:
-        frames = list(traceback.walk_stack(sys._getframe(2)))
+        frames = list(traceback.walk_stack(inspect.currentframe()))
         stack = "".join(traceback.StackSummary.extract(reversed(frames[:_TRACED_FRAMES])).format())
         owners = (id(f.f_locals.get("self")) for f, _ in frames if f.f_code.co_name == "forward")
         path = next((self._paths[owner] for owner in owners if owner in self._paths), "")
@@ -72,16 +72,16 @@ def _reads_tracked_values(func: Callable[..., Any], args: Any, kwargs: Any) -> b
 
 
 def has_custom_backward(outputs: list[Tensor]) -> bool:
-    """Whether a torch.autograd.Function, or a module's backward hook, leads to these tensors."""
+    """Whether a gradient formula of the user's, or a backward hook, leads to these tensors."""
     seen, pending = set(), [output.grad_fn for output in outputs]
+    left_to_jax = backward_names_left_to_jax()
     while pending:
         step = pending.pop()
         if step is None or step in seen:
             continue
         seen.add(step)
-        # A custom op's gradient is its converter's.
-        is_custom_op = step.name().startswith("GeneratedBackwardFor_")
-        if isinstance(step, torch.autograd.function.BackwardCFunction) and not is_custom_op:
+        is_custom = isinstance(step, torch.autograd.function.BackwardCFunction)
+        if is_custom and not step.name().startswith(left_to_jax):
             return True
         pending += [following for following, _ in step.next_functions]
     return False
