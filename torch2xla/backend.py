@@ -11,7 +11,7 @@ from torch import fx
 from torch2xla import _torch
 from torch2xla.aot import Build, to_aten
 from torch2xla.options import Options, parse_options
-from torch2xla.runtime import fallback, memory
+from torch2xla.runtime import _private, fallback, memory, weights
 from torch2xla.runtime.cache import DiskCache
 from torch2xla.runtime.executor import CompiledGraph
 from torch2xla.runtime.freeze import FrozenGraph, frozen_inputs
@@ -39,6 +39,14 @@ def compile_dynamo_graph(
 ) -> Callable[..., Any]:
     """`builder` stands in for `build_graph`, for a caller that wants to see the graphs."""
     build: Build = partial(builder or build_graph, options=options)
+    placement = weights.placement_of(example_inputs, options)
+    if placement is not None:
+        # The weights are laid out once there in any case, so freeze has no effect.
+        names = weights.weight_names(module, example_inputs, options, placement)
+        run = to_aten(module, example_inputs, build, DiskCache.open(options))
+        run = weights.on_device(run, names, placement, checks_batch=not options.disposable_state)
+        needs_torch = options.verify or _private.ends_in_graph_break(module)
+        return weights.after_fetching(run, everything=True) if needs_torch else run
     if options.freeze:
         build = partial(FrozenGraph, weights=frozen_inputs(module, example_inputs), build=build)
     else:
@@ -46,7 +54,7 @@ def compile_dynamo_graph(
         with _torch.neutral_dispatch():
             for example in example_inputs:
                 memory.realign(example)
-    return to_aten(module, example_inputs, build, DiskCache.open(options))
+    return weights.after_fetching(to_aten(module, example_inputs, build, DiskCache.open(options)))
 
 
 def build_graph(graph: fx.Graph, options: Options) -> Callable[[list[Any]], Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from functools import cache
+from typing import TYPE_CHECKING
 from unittest import mock
 
 import jax
@@ -13,9 +14,13 @@ import torch
 from torch2xla.converters import Target
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
+from torch2xla.runtime import processes
+
+if TYPE_CHECKING:
+    from torch2xla.runtime.placement import Placement
 
 CPU = torch.device("cpu")
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def home_device(specs: Iterable[TensorSpec]) -> torch.device:
@@ -23,34 +28,56 @@ def home_device(specs: Iterable[TensorSpec]) -> torch.device:
     return next((spec.device for spec in specs if spec.device.type == "cuda"), CPU)
 
 
+def local_devices(platform: str) -> list[jax.Device]:
+    """This process's devices of a platform. Having none is an error."""
+    processes.refuse_in_forked_child("run XLA")
+    # JAX reads this once, as it starts, and by default takes 75% of each card from torch.
+    with mock.patch.dict(os.environ, {PREALLOCATE: os.environ.get(PREALLOCATE, "false")}):
+        try:
+            return jax.local_devices(backend=platform)
+        except RuntimeError as error:
+            cause = f"This needs a {platform} device, and JAX has none: {error}"
+            raise Error(explain(cause, user_line(), install_advice(platform))) from None
+
+
+def install_advice(platform: str) -> str:
+    unset = "leave JAX_PLATFORMS unset"
+    if platform == "cpu":
+        return f"Add cpu to JAX_PLATFORMS, or {unset}."
+    return (
+        f'Run `pip install "torch2xla[{platform}]"`, and {unset}. `torch2xla doctor` checks both.'
+    )
+
+
+def platform_of(device: jax.Device) -> str:
+    return "cuda" if device.platform == "gpu" else device.platform
+
+
 @cache
 def jax_device(device: torch.device) -> jax.Device:
-    # JAX reads this once, as it starts, and by default takes 75% of each card from torch.
-    with mock.patch.dict(os.environ, {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}):
-        try:
-            devices = jax.local_devices(backend=device.type)
-        except RuntimeError as error:
-            cause = f"The tensors are on {device}, and JAX has no {device.type} device: {error}"
-            remedy = "Install torch2xla[cuda], and leave JAX_PLATFORMS unset."
-            raise Error(explain(cause, user_line(), remedy)) from None
+    devices = local_devices(device.type)
     if device.type == "cpu":
         return devices[0]
-    return next(d for d in devices if d.local_hardware_id == (device.index or 0))
+    for candidate in devices:
+        if candidate.local_hardware_id == (device.index or 0):
+            return candidate
+    cause = f"The tensors are on {device}, and JAX sees only {devices}."
+    raise Error(explain(cause, user_line(), "Leave JAX_CUDA_VISIBLE_DEVICES unset."))
 
 
-def target_for(device: torch.device) -> Target:
-    if device.type == "cpu":
-        return _CPU_TARGET
-    backends = torch.backends
-    return Target(
-        "cuda",
-        matmul_precision=_precision(backends.cuda.matmul.fp32_precision),
-        conv_precision=_precision(backends.cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
-    )
+def target_for(home: torch.device, placement: Placement | None = None) -> Target:
+    """Reads torch's TF32 switches, so it is asked at each call."""
+    platform = placement.platform if placement else home.type
+    sharded = placement is not None and len(placement.devices) > 1
+    if platform == "cpu":
+        return _CPU_TARGETS[sharded]
+    matmul = _precision(torch.backends.cuda.matmul.fp32_precision)
+    conv = _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    return Target(platform, matmul, conv if platform == "cuda" else matmul, sharded)
 
 
 def _precision(setting: str) -> str:
     return "tensorfloat32" if setting == "tf32" else "highest"
 
 
-_CPU_TARGET = Target("cpu")
+_CPU_TARGETS = Target("cpu"), Target("cpu", sharded=True)

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding, SingleDeviceSharding
 
 from torch2xla import _jax, counters
 from torch2xla.converters import TABLE, Target
@@ -28,6 +28,7 @@ from torch2xla.lowering.walker import Check, Walker, summary
 from torch2xla.options import Options
 from torch2xla.runtime.cache_programs import ProgramCache
 from torch2xla.runtime.devices import home_device, jax_device
+from torch2xla.runtime.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,21 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How a program's inputs lie on devices that torch cannot see."""
+
+    placement: Placement
+    inputs: tuple[Sharding, ...]
+
+    def outputs(self, signature: Signature, has_checks: bool) -> list[Sharding | None]:
+        """State keeps its layout. XLA picks the results', unless every process must read them."""
+        whole = self.placement.sharding()
+        result = whole if self.placement.spans_processes else None
+        results = [result] * len(signature.results)
+        return [*self.inputs[: signature.writes], *results, *([whole] if has_checks else [])]
+
+
+@dataclass(frozen=True)
 class Executable:
     """Takes the inputs in memory order and a seed. Gives the writes, the results and a failure code.
 
@@ -91,19 +107,26 @@ def compile_function(
     target: Target,
     options: Options,
     identity: Any = None,
+    layout: Layout | None = None,
 ) -> Executable:
     """Compiles, or loads from the disk cache.
 
     If the repr of `identity` determines the function in any process, a hit skips tracing too.
     """
     start = time.perf_counter()
-    device = jax_device(signature.device)
-    cache = ProgramCache(options, [device])
-    identity = None if identity is None or TABLE.custom else (identity, signature, target)
+    devices = layout.placement.devices if layout else [jax_device(signature.device)]
+    # Each process of a mesh would have to hit the cache, or none.
+    is_shared = layout is not None and layout.placement.spans_processes
+    cache = ProgramCache(replace(options, cache_dir=False) if is_shared else options, devices)
+    shardings = layout and layout.inputs
+    identity = (
+        None if identity is None or TABLE.custom else (identity, signature, target, shardings)
+    )
     if identity is None or (entry := cache.load(identity)) is None:
         with _compiling(options):
-            sharding, guard_state = SingleDeviceSharding(device), not options.disposable_state
-            lowered, notes = _lower(function, signature, target, sharding, guard_state)
+            lowered, notes = _lower(
+                function, signature, target, layout, not options.disposable_state
+            )
             code = [part.as_text() for part in lowered]
             # JAX sets up a custom call's library while lowering, so that cannot be skipped.
             by_code = identity is None or any("custom_call" in text for text in code)
@@ -121,7 +144,19 @@ def compile_function(
     seconds = time.perf_counter() - start
     log.info("%s for %s in %.2f s", "Loaded" if entry else "Compiled", target.platform, seconds)
     (compiled, *precheck), (checks, is_random) = programs, notes
+    if layout is not None and log.isEnabledFor(logging.INFO):
+        log.info("Bytes on each device: %s", device_bytes(compiled))
     return Executable(compiled, checks, precheck[0] if precheck else None, is_random, seconds)
+
+
+def device_bytes(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """What one device needs for the program, by XLA's analysis."""
+    sizes: Any = compiled.memory_analysis()
+    return {
+        "inputs": sizes.argument_size_in_bytes,
+        "new outputs": sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
+        "temporaries": sizes.temp_size_in_bytes,
+    }
 
 
 @contextmanager
@@ -142,22 +177,41 @@ def _compiling(options: Options) -> Iterator[None]:
 
 
 def _lower(
-    function: Function, signature: Signature, target: Target, sharding: Any, guard_state: bool
+    function: Function,
+    signature: Signature,
+    target: Target,
+    layout: Layout | None,
+    guard_state: bool,
 ) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
     """The main program and any precheck; then the checks, and whether it is random."""
     tracer = _Tracer(function, signature, target)
-    avals = [a.update(sharding=sharding) for a in (*map(stored, signature.inputs), SEED)]
+    whole = (
+        layout.placement.sharding()
+        if layout
+        else SingleDeviceSharding(jax_device(signature.device))
+    )
+    shardings = (*(layout.inputs if layout else [whole] * len(signature.inputs)), whole)
+    arrays = (*map(stored, signature.inputs), SEED)
+    avals = [a.update(sharding=s) for a, s in zip(arrays, shardings, strict=True)]
 
-    def trace(fn: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
-        return jax.jit(fn, donate_argnums=donated, keep_unused=True).trace(*avals)
+    def trace(fn: Callable[..., Any], donated: tuple[int, ...] = (), **placed: Any) -> Any:
+        return jax.jit(fn, donate_argnums=donated, keep_unused=True, **placed).trace(*avals)
 
     traces = [trace(tracer.main, signature.donated)]
+    jaxpr, main = traces[0].jaxpr, None
     if tracer.checks and signature.donated and guard_state:
-        check = _jax.last_output_only(traces[0].jaxpr)
+        check = _jax.last_output_only(jaxpr)
         if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
-            traces.append(trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0]))
+            traces.append(
+                trace(lambda *arrays: jaxpr_as_fun(check)(*arrays)[0], out_shardings=whole)
+            )
         else:
-            traces = [trace(_undone_on_failure(traces[0].jaxpr, signature), signature.donated)]
+            main = _undone_on_failure(jaxpr, signature)
+    if target.sharded and layout is not None:
+        outputs = layout.outputs(signature, bool(tracer.checks))
+        traces[0] = trace(main or jaxpr_as_fun(jaxpr), signature.donated, out_shardings=outputs)
+    elif main is not None:
+        traces[0] = trace(main, signature.donated)
     return [traced.lower() for traced in traces], (tracer.checks, tracer.is_random)
 
 

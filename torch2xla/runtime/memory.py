@@ -58,7 +58,10 @@ def copy_in(tensor: torch.Tensor, device: torch.device) -> Array:
         with jax.enable_x64(True):
             empty = np.zeros(tensor.shape, JAX_DTYPES[tensor.dtype])
             return jax.device_put(empty, jax_device(device))
-    return _import(torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor))
+    # A blocking copy waits for the whole stream. Pageable memory is staged before copy_ returns.
+    is_staged = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return _import(copy.copy_(tensor, non_blocking=is_staged))
 
 
 def _import(tensor: torch.Tensor) -> Array:

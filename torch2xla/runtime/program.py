@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,13 +16,16 @@ from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.lowering.walker import summary
-from torch2xla.runtime import memory
+from torch2xla.runtime import _private, memory
 from torch2xla.runtime.executable import Executable, Signature, stored
+from torch2xla.runtime.layouts import check_matches, is_dense, spread
+from torch2xla.runtime.processes import Commit
 
 Tensor = torch.Tensor
 
 # A donated array is dead until its call has stored the next one.
 _donating = threading.RLock()
+_DEVICE_ASSERTION = "An index or value is out of range. Set CUDA_LAUNCH_BLOCKING=1 to see which."
 
 
 class Program:
@@ -35,6 +39,13 @@ class Program:
         # The addresses and strides last seen, and their arrays. Replaced whole, for other threads.
         count = len(signature.inputs) - self._first_kept
         self._kept: tuple[list[Any], list[Any], list[Any]] = ([None] * count,) * 3
+        self._exports_data = any(spec.numel for spec in signature.results)
+        # Reading the code would stall the host. As in eager, a bad index trips a device assertion.
+        self._asserts_on_device = (
+            device.type == "cuda"
+            and not signature.writes
+            and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+        )
         # On CUDA, one fresh import per call is what orders XLA's stream after torch's.
         self._fixed_seed = None
         if device.type == "cpu" and not executable.is_random:
@@ -45,8 +56,8 @@ class Program:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         arrays = self._read(tensors[self._first_kept :])
         if self._first_kept:
-            with _donating:
-                outputs = self._run_and_write(tensors[: self._first_kept], arrays)
+            with _donating, Commit() as commit:
+                outputs = self._run_and_write(tensors[: self._first_kept], arrays, commit)
         else:
             outputs = self._finish(self.executable.compiled(*arrays, self._seed()))
         return [export(array) for export, array in zip(self._exporters, outputs, strict=False)]
@@ -70,14 +81,7 @@ class Program:
 
     def _import(self, tensor: Tensor, position: int) -> tuple[Array, bool]:
         """The tensor's array, and whether it shares the tensor's memory."""
-        spec = self.signature.inputs[position]
-        if tensor.shape != spec.shape or tensor.dtype != spec.dtype or tensor.layout != spec.layout:
-            cause = (
-                f"A {tensor.layout} {tensor.dtype}{list(tensor.shape)} tensor arrived where torch "
-                f"traced a {spec.layout} {spec.dtype}{list(spec.shape)} one."
-            )
-            remedy = "If a custom op made it, correct that op's fake implementation."
-            raise Error(explain(cause, user_line(), remedy))
+        check_matches(tensor, self.signature.inputs[position])
         if tensor.data_ptr() % memory.ALIGNMENT:
             memory.realign(tensor)
         in_order = tensor.detach().permute(self._orders[position])
@@ -96,14 +100,19 @@ class Program:
     def _finish(self, outputs: list[Array]) -> list[Array]:
         """Waits until the inputs may be changed or freed, and raises for a failed check."""
         counters.count("xla_calls")
-        if self._device.type == "cpu" and outputs:
+        # On CUDA, exporting a result makes torch's stream wait for the whole program.
+        if outputs and (self._device.type == "cpu" or not self._exports_data):
             try:
                 outputs[-1].block_until_ready()
             except KeyboardInterrupt:
                 outputs[-1].block_until_ready()  # XLA cannot be stopped, and still reads them
                 raise
         if self.executable.checks and self.executable.precheck is None:
-            self._raise_for(outputs[-1])
+            if self._asserts_on_device:
+                is_ok = memory.to_tensor(outputs[-1], self._device) == NO_FAILURE
+                _private.assert_on_device(is_ok, _DEVICE_ASSERTION)
+            else:
+                self._raise_for(outputs[-1])
         return outputs
 
     def _raise_for(self, failure: Array) -> None:
@@ -111,7 +120,9 @@ class Program:
         if code != NO_FAILURE:
             raise self.executable.checks[code].exception()
 
-    def _run_and_write(self, state: Sequence[Tensor], others: list[Array]) -> list[Array]:
+    def _run_and_write(
+        self, state: Sequence[Tensor], others: list[Array], commit: Commit
+    ) -> list[Array]:
         buffers = {
             i: buffer
             for i in self.signature.donated
@@ -126,6 +137,7 @@ class Program:
         if self.executable.precheck is not None:
             self._raise_for(self.executable.precheck(*arguments))
 
+        commit.begin()
         returned: list[list[Array]] = []
         for buffer in buffers.values():
             buffer.holders = returned
@@ -186,28 +198,16 @@ class Program:
 def _exporter(spec: TensorSpec, device: torch.device) -> Callable[[Array], Tensor]:
     """Turns an array in the spec's memory order into a tensor with eager's strides."""
     dense = dense_strides(spec.shape, spec.dim_order)
-    sizes = zip(spec.shape, spec.stride, dense, strict=True)
-    has_gaps = any(size > 1 and wanted != actual for size, wanted, actual in sizes)
+    is_spread = not is_dense(spec)
 
     def export(array: Array) -> Tensor:
         tensor = memory.to_tensor(array, device)
         if spec.device != device:
             tensor = tensor.to(spec.device)
-        if has_gaps or spec.offset or spec.numel == 0:
-            return _spread(tensor.as_strided(spec.shape, dense), spec)
+        if is_spread:
+            return spread(tensor.as_strided(spec.shape, dense), spec)
         if tensor.stride() != spec.stride or tensor.shape != spec.shape:
             tensor.as_strided_(spec.shape, spec.stride)  # in place, so that it is not a view
         return tensor
 
     return export
-
-
-def _spread(values: Tensor, spec: TensorSpec) -> Tensor:
-    """Lays values out with strides that leave gaps or overlap."""
-    offset = spec.offset or 0
-    span = 1 + sum((n - 1) * step for n, step in zip(spec.shape, spec.stride, strict=True))
-    result = values.new_zeros(offset + (span if spec.numel else 0))
-    result.as_strided_(spec.shape, spec.stride, offset)
-    distinct = tuple(slice(None if step else 1) for step in spec.stride)
-    result[distinct] = values[distinct]
-    return result

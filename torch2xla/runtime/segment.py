@@ -6,7 +6,7 @@ import logging
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +23,12 @@ from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 from torch2xla.lowering.prepare import prepare
 from torch2xla.lowering.support import Unlowerable
 from torch2xla.options import Options
+from torch2xla.runtime import residence
 from torch2xla.runtime.devices import CPU, home_device, target_for
 from torch2xla.runtime.executable import Signature, compile_function
+from torch2xla.runtime.placement import Placement
 from torch2xla.runtime.program import Program
+from torch2xla.runtime.remote import RemoteProgram, lay_out
 from torch2xla.runtime.repeat import repeated
 from torch2xla.runtime.shapes import Recurrence
 
@@ -33,14 +36,19 @@ log = logging.getLogger(__name__)
 
 MAX_PROGRAMS = 64
 
+AnyProgram = Program | RemoteProgram
+
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class SegmentRunner:
-    def __init__(self, segment: Segment, options: Options) -> None:
+    def __init__(self, segment: Segment, options: Options, placement: Placement | None) -> None:
         self.__name__ = self.__qualname__ = "xla_segment"
         self.segment, self.options = segment, options
-        self.programs: OrderedDict[Any, Program | Unlowerable] = OrderedDict()
+        self.placement = placement
+        # The results that may stay on a device that torch cannot see.
+        self.kept_results: Container[int] = ()
+        self.programs: OrderedDict[Any, AnyProgram | Unlowerable] = OrderedDict()
         self._symbol_count = len(segment.symbols)
         specs = [spec_of(node) for node in placeholders(segment.graph)[self._symbol_count :]]
         self._numbers = [
@@ -55,17 +63,17 @@ class SegmentRunner:
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any) -> Any:
-        key = (args[: self._symbol_count], target_for(self._device))
-        program = self.programs.get(key) or self._new_program(key)
-        if len(self.programs) > 1 or self._warned:
-            self._note_use(key)
-        if not isinstance(program, Program):
-            return self._run_in_torch(args, program)
+        key = (args[: self._symbol_count], target_for(self._device, self.placement))
         tensors: Any = args[self._symbol_count :]
         if self._numbers:
             tensors = list(tensors)
             for i, dtype in self._numbers:
                 tensors[i] = torch.tensor(tensors[i], dtype=dtype, device=CPU)
+        program = self.programs.get(key) or self._new_program(key, tensors)
+        if len(self.programs) > 1 or self._warned:
+            self._note_use(key)
+        if program is None or isinstance(program, Unlowerable):
+            return self._run_in_torch(args, program)
         return program(tensors)
 
     def _note_use(self, key: Any) -> None:
@@ -74,13 +82,15 @@ class SegmentRunner:
             if key in self.programs:
                 self.programs.move_to_end(key)
 
-    def _new_program(self, key: Any) -> Program | Unlowerable | None:
+    def _new_program(
+        self, key: Any, tensors: Sequence[torch.Tensor]
+    ) -> AnyProgram | Unlowerable | None:
         with self._lock:
             if key not in self.programs:
                 if not self._should_compile(key):
                     self._warn_of_new_shape()
                     return None
-                self.programs[key] = self._compile(*key)
+                self.programs[key] = self._compile(key[0], key[1], tensors)
                 if len(self.programs) > MAX_PROGRAMS:
                     evicted, _ = self.programs.popitem(last=False)
                     self._recurrence.forget(evicted)
@@ -91,11 +101,15 @@ class SegmentRunner:
         # PyTorch would draw other random numbers from the same seed.
         if not self.programs or self.options.strict or policy == "compile" or self._is_random:
             return True
+        if self.placement is not None:
+            return True  # PyTorch would need every weight back from the device
         if any(sizes == key[0] for sizes, _ in self.programs):
             return True  # only the precision changed
         return policy == "auto" and self._recurrence.is_due(key)
 
-    def _compile(self, sizes: tuple[int, ...], target: Target) -> Program | Unlowerable:
+    def _compile(
+        self, sizes: tuple[int, ...], target: Target, tensors: Sequence[torch.Tensor]
+    ) -> AnyProgram | Unlowerable:
         bindings = dict(zip(self.segment.symbols, sizes, strict=True))
         why = "a new shape" if self.programs else "its first call"
         log.info(
@@ -115,6 +129,7 @@ class SegmentRunner:
         results = [spec_of(node) for node in outputs(graph)[self.segment.writes :]]
         signature = Signature(tuple(inputs), tuple(results), self.segment.writes)
         repeats = self.options.repeats and self.segment.is_whole
+        layout = self.placement and lay_out(self.placement, signature, tensors)
         executable = compile_function(
             repeated(graph, sizes, signature)
             if repeats
@@ -123,8 +138,11 @@ class SegmentRunner:
             target,
             self.options,
             identity=self._fingerprint and (self._fingerprint, sizes, repeats),
+            layout=layout,
         )
         self._is_random = executable.is_random
+        if layout is not None:
+            return RemoteProgram(executable, signature, layout, self.kept_results)
         return Program(executable, signature)
 
     @cached_property
@@ -145,6 +163,7 @@ class SegmentRunner:
         counters.count("torch_calls")
         if rejection is not None:
             counters.count_fallbacks([rejection.op])
+        residence.fetch(*args)
         values = self._in_torch(*args)
         writes = self.segment.writes
         with torch.no_grad():

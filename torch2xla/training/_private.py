@@ -90,13 +90,13 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     return inspect.unwrap(type(optimizer).step, stop=lambda fn: not hasattr(fn, "hooked"))
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or optimizer_module._global_optimizer_pre_hooks
-        or optimizer_module._global_optimizer_post_hooks
-    )
+def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
+    return [
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *optimizer_module._global_optimizer_pre_hooks.values(),
+        *optimizer_module._global_optimizer_post_hooks.values(),
+    ]
 
 
 def has_gradient_hooks(tensor: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torch import Tensor
 from torch2xla import _torch
 from torch2xla.backend import build_graph
 from torch2xla.options import Options
+from torch2xla.runtime import residence
 from torch2xla.training import _private
 from torch2xla.training.assembly import Assembly
+from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.loss import LossGraph, check_trains_something
 from torch2xla.training.progress import Progress
@@ -24,8 +26,9 @@ MAX_GRAPHS = 64
 
 
 class FusedStep:
-    def __init__(self, progress: Progress, options: Options) -> None:
+    def __init__(self, progress: Progress, options: Options, residency: Residency | None) -> None:
         self.progress, self.options = progress, options
+        self._residency = residency
         self.graphs: OrderedDict[Hashable, Callable[[list[Any]], Any]] = OrderedDict()
 
     def __call__(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
@@ -42,6 +45,9 @@ class FusedStep:
         totals = {key: progress.total(params[key]) for key in trained if progress.accumulate > 1}
         updates = rehearse(optimizer, set(trained)) if is_last else []
         inputs = [[update.inputs(optimizer, unit) for unit in update.units] for update in updates]
+        if self._residency is not None:
+            state = [(total, params[key]) for key, total in totals.items()]
+            self._residency.keep(loss_inputs, [*state, *_state_of(updates, inputs)])
 
         # Each tensor is passed once. Where it is passed is part of what tells programs apart.
         positions = dict(zip(map(id, loss_inputs), itertools.count()))
@@ -70,6 +76,8 @@ class FusedStep:
                 self.graphs.popitem(last=False)
         self.graphs.move_to_end(key)
 
+        if self._residency is None and residence.ahead:
+            residence.fetch(*loss_inputs, *others)
         results = graph([*loss_inputs, *others])
         count = len(results) - is_last - sum(len(u.units) * len(u.tape.outputs) for u in updates)
         rest = iter(results[count:])
@@ -94,6 +102,15 @@ def _reached(loss: LossGraph, inputs: Sequence[Any], params: dict[int, Tensor]) 
         reached.add(id(tensor))
     check_trains_something(reached)
     return reached
+
+
+def _state_of(updates: list[Update], inputs: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter and each tensor of optimizer state, with the parameter that it belongs to."""
+    for update, of_units in zip(updates, inputs, strict=True):
+        for unit, tensors in zip(update.units, of_units, strict=True):
+            for source, tensor in zip(update.sources, tensors, strict=True):
+                if source.kind in ("param", "state", "fill"):
+                    yield tensor, unit[source.index]
 
 
 def _signature(update: Update, order: dict[int, int]) -> Hashable:

@@ -7,6 +7,7 @@ replayed. In place of running the graph that Dynamo found, the backend hands it 
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Sequence, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from torch2xla.training import _private
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.loss_cache import key_for
 from torch2xla.training.tracing import Traced, trace_functional
+
+_ENTRY_FRAME = re.compile(r' *File "<torch2xla.*\n')
 
 
 class BadLoss(Error, ValueError):
@@ -112,6 +115,7 @@ def _backend(
     if any(map(_has_sparse_gradient, module.graph.nodes)):
         raise CannotFuse("an embedding has sparse gradients")
     keep_ops_whole(module)
+    _drop_entry_frames(module)
     fake_mode, fakes = _private.backend_fakes(examples)
     disk = DiskCache.open(options)
     key = disk and key_for(module, fakes)
@@ -158,3 +162,11 @@ def _has_sparse_gradient(node: fx.Node) -> bool:
         .bind(*node.args, **node.kwargs)
         .arguments.get("sparse", False)
     )
+
+
+def _drop_entry_frames(module: fx.GraphModule) -> None:
+    """Each step's entry point has a file name of its own, which must not reach a cache key."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            if node.stack_trace:
+                node.stack_trace = _ENTRY_FRAME.sub("", node.stack_trace)

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch2xla.runtime import residence
+from torch2xla.runtime.processes import Commit
 from torch2xla.training import _private
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
 from torch2xla.training.progress import Progress
 
 
 def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress: Progress) -> Any:
+    residence.fetch_weights()
     params = progress.parameters()
     users_grads = [(param, param.grad) for param in params.values()]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -28,7 +31,8 @@ def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress:
                 for buffer, before in buffers:
                     buffer.copy_(before)
             raise
-        with torch.no_grad(), _private.no_autocast():
+        with torch.no_grad(), _private.no_autocast(), Commit() as commit:
+            commit.begin()
             _update(params, progress)
     finally:
         for param, grad in users_grads:

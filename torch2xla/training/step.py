@@ -16,7 +16,11 @@ from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, exp
 from torch2xla.module.api import unwrap
 from torch2xla.module.settings import Settings
 from torch2xla.module.wrapper import Wrapper
+from torch2xla.runtime.processes import Commit
+from torch2xla.runtime.sync import FetchHook
+from torch2xla.runtime.weights import placement_of
 from torch2xla.training import _private
+from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
 from torch2xla.training.loss import current_runner, loss_in_pieces, whole_loss
@@ -70,7 +74,12 @@ class TrainStep:
     ) -> None:
         self._model, self._loss_fn, self._progress = model, loss_fn, progress
         self._options = settings.options
-        self._fused = FusedStep(progress, settings.options)
+        placement = placement_of(model.parameters(), self._options)
+        self._residency = placement and Residency(
+            model, progress.optimizer, placement, self._options
+        )
+        self._spans_processes = placement is not None and placement.spans_processes
+        self._fused = FusedStep(progress, settings.options, self._residency)
         self._whole_loss = whole_loss(settings)
         self._loss_in_pieces = loss_in_pieces(settings)
         # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
@@ -84,6 +93,8 @@ class TrainStep:
         return self._progress.grad_norm
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._residency is not None:
+            args, kwargs = self._residency.batch((args, kwargs))
         call = (self._loss_fn, self._model, args, kwargs)
         with self._lock, torch.enable_grad():
             reason = self._graph_break or self._obstacle()
@@ -95,6 +106,9 @@ class TrainStep:
                     reason = str(error)
                 except _private.GRAPH_BREAKS as error:
                     reason, is_graph_break = _describe_break(error), True
+            if self._spans_processes:
+                remedy = "On a mesh that spans processes, it has to be."
+                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
             if self._options.strict:
                 remedy = "Remove strict=True to run it as several programs."
                 raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
@@ -110,7 +124,7 @@ class TrainStep:
     def _obstacle(self) -> str | None:
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
             return "DistributedDataParallel exchanges gradients in PyTorch"
-        if _private.has_step_hooks(self._progress.optimizer):
+        if any(not isinstance(h, FetchHook) for h in _private.step_hooks(self._progress.optimizer)):
             return "the optimizer has step hooks"
         return None
 
@@ -124,7 +138,8 @@ class TrainStep:
 
         token = current_runner.set(run)
         try:
-            result = self._whole_loss(*call)
+            with Commit():  # Ctrl-C waits for the optimizer's counts too
+                result = self._whole_loss(*call)
         finally:
             current_runner.reset(token)
         # Dynamo was switched off, or found no tensor work to do.

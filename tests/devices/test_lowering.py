@@ -1,0 +1,71 @@
+"""The benchmark's models lower for accelerators, forward and backward. Nothing is run."""
+
+import jax
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
+from torch2xla.aot import to_aten
+from torch2xla.converters import Target
+from torch2xla.graph.ops import outputs, placeholders
+from torch2xla.graph.partition import partition
+from torch2xla.graph.spec import map_specs, spec_of
+from torch2xla.lowering.prepare import prepare
+from torch2xla.runtime.executable import SEED, Signature, _Tracer, stored
+from torch2xla.runtime.executor import _Support
+
+ALL = {**WORKLOADS, **GPU_WORKLOADS}
+QUICK = ("gpt-train",)
+
+
+def shallow_model(workload):
+    """With unfilled weights, and the first of each run of like layers."""
+    with torch.device("meta"):
+        model = workload.make_model().to(workload.dtype)
+    for parent in list(model.modules()):
+        for name, layers in parent.named_children():
+            is_stack = name in ("layers", "layer", "h") and "MobileNet" not in type(model).__name__
+            if is_stack and isinstance(layers, (nn.ModuleList, nn.Sequential)):
+                del layers[1:]
+    return model.to_empty(device="cpu").train(workload.kind == "train")
+
+
+def lower(graph, platform):
+    target, segments = Target(platform), []
+    split = partition(graph, _Support(graph, [None] * len(placeholders(graph)), target), lambda s: segments.append(s) or print)
+    assert not split.fallbacks
+    [segment] = segments
+    static = prepare(segment.graph, {}, target)
+    inputs, results = ([spec_of(n) for n in nodes] for nodes in (placeholders(static), outputs(static)))
+    signature = Signature(tuple(inputs), tuple(results[segment.writes :]), segment.writes)
+    tracer = _Tracer(lambda walker, args: walker.run(static, args), signature, target)
+    with jax.enable_x64(True):
+        traced = jax.jit(tracer.main).trace(*map(stored, inputs), SEED)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ALL]
+)
+def test_forward_and_backward_lower(name):
+    workload, programs = ALL[name], []
+
+    def build(graph):
+        programs.extend(lower(graph, platform) for platform in ("cuda", "tpu"))
+        specs = [node and spec_of(node) for node in outputs(graph)]
+        return lambda inputs: list(map_specs(lambda spec: spec.empty(), specs))
+
+    model = shallow_model(workload)
+    inputs = {key: workload._placed(x, "cpu") for key, x in workload.make_inputs().items()}
+    if workload.kind == "generate":
+        inputs["use_cache"] = False
+    compiled = torch.compile(
+        lambda: model(**inputs)[0],
+        backend=lambda module, examples: to_aten(module, examples, build, None),
+        fullgraph=True,
+    )
+    result = compiled()
+    torch.autograd.grad(result, list(model.parameters()), torch.empty_like(result), allow_unused=True)
+    assert len(programs) == 4
+    assert all("stablehlo.dot_general" in text or "stablehlo.convolution" in text for text in programs)

@@ -1,0 +1,199 @@
+"""`device=`, on a CPU device that stands for one that torch cannot see."""
+
+import copy
+import io
+
+import jax
+import pytest
+import torch
+from torch import nn
+
+import torch2xla
+from tests.helpers import compile_strict, on_xla
+from tests.training.loops import (
+    Twins,
+    adamw,
+    assert_unchanged,
+    batches,
+    classify,
+    mlp,
+    sgd,
+    snapshot,
+    tiny_llama,
+)
+from torch2xla.errors import FallbackWarning
+from torch2xla.runtime import residence
+
+
+def arrays_of(tensor):
+    return [resident.array for resident in residence.residents(tensor).values()]
+
+
+def test_weights_are_sent_once_and_again_after_an_edit(remote, traffic):
+    model, x = mlp(), torch.randn(8, 32)
+    fast = compile_strict(model, device=remote)
+    with torch.no_grad(), on_xla():
+        fast(x)
+        assert arrays_of(model[0].weight)[0].devices() == {remote}
+        traffic.clear()
+        torch.testing.assert_close(fast(x), model(x))
+        assert (traffic.sent, traffic.received) == ([x.nbytes], [8 * 3 * 4])
+
+        model[0].weight[0] += 1
+        model[2].bias.data = torch.ones(3)
+        x.numpy()[:] += 1
+        torch.testing.assert_close(fast(x), model(x))
+        model[0].bias.data.add_(1)  # no version count sees this
+        torch2xla.sync(model)
+        torch.testing.assert_close(fast(x), model(x))
+
+
+def test_dtypes_strides_and_input_mutation(remote):
+    def fn(x, half, big):
+        x.add_(1)
+        return x.t() * 2, half + 1, big + 1, x > 1, x[:0] * 2, torch.complex(x, x)
+
+    def inputs():
+        return torch.arange(12.0).view(3, 4)[:, ::2], torch.ones(2).bfloat16(), torch.tensor(2**40)
+
+    ours, theirs = inputs(), inputs()
+    with on_xla():
+        actual = compile_strict(fn, device=remote)(*ours)
+    torch.testing.assert_close((actual, ours), (fn(*theirs), theirs), check_stride=True)
+
+
+def test_saved_activations_stay_on_the_device(remote, traffic):
+    model = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(32), mlp(), nn.ReLU())
+    reference, x = copy.deepcopy(model), torch.randn(10, 50, 32)
+    fast = compile_strict(lambda x: model(x).square().mean(), device=remote)
+    optimizers = [torch.optim.Adam(m.parameters(), fused=True) for m in (model, reference)]
+    for _ in range(2):
+        traffic.clear()
+        with on_xla():
+            fast(x).backward()
+        reference(x).square().mean().backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, reference)))
+        assert max(traffic.received) == model[2][0].weight.nbytes
+        assert {size for size in traffic.sent if size > max(traffic.received)} == {x.nbytes}
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        fast(x).backward()
+    reference(x).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, reference)))
+    torch.testing.assert_close(model[1].running_mean, reference[1].running_mean)
+
+
+def test_an_op_in_pytorch_gets_real_values(remote):
+    def fn(x):
+        return x.sin()[x.cos() > 0.5].exp().sum()
+
+    x = torch.randn(20, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compile_strict(fn, device=remote, strict=False)
+        with pytest.warns(FallbackWarning):
+            actual = torch.autograd.grad(fast(x), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(fn(x), x))
+
+
+def test_a_warm_training_step_moves_no_weight(remote, traffic):
+    model = nn.Sequential(nn.BatchNorm1d(32), mlp())
+    twins = Twins(model, sgd, options={"device": remote}, accumulate=2)
+    twins.run(batches(2))
+    for x, y in batches(4):
+        traffic.clear()
+        with jax.transfer_guard("disallow"):  # so no copy goes uncounted
+            loss = twins.step(x, y)
+        twins.close(loss, twins.eager(x, y))
+        assert sorted(size for size in traffic.sent if size > 8) == [y.nbytes, x.nbytes]
+        assert max(traffic.received) == 4
+    twins.assert_same_state()
+
+
+def saved_and_loaded(model):
+    stream = io.BytesIO()
+    torch.save(model, stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+def test_every_use_in_pytorch_fetches_first(remote):
+    twins = Twins(mlp(), adamw, options={"device": remote})
+    x = torch.randn(8, 32)
+
+    def synced(model):
+        torch2xla.sync(model)
+        return model[0].weight
+
+    uses = [
+        synced,
+        lambda model: model(x),
+        lambda model: model[2].state_dict(),
+        lambda model: copy.deepcopy(model)[0].weight,
+        lambda model: saved_and_loaded(model)[0].weight,
+        lambda model: compile_strict(model)(x),
+        lambda model: torch2xla.wrap(model, device=remote)(x),
+    ]
+    for use in uses:
+        [batch] = batches(1)
+        twins.close(twins.step(*batch), twins.eager(*batch))
+        with torch.no_grad():
+            twins.close(*map(use, twins.models))
+    twins.step(*batch), twins.eager(*batch)
+    torch2xla.sync(twins.optimizers[0])
+    twins.close(*(list(optimizer.state.values()) for optimizer in twins.optimizers))
+
+
+def test_loads_edits_and_failed_steps(remote):
+    twins = Twins(mlp(), adamw, options={"device": remote})
+    [(x, y)] = batches(1)
+    twins.step(x, y), twins.eager(x, y)
+    for model in twins.models:
+        model.load_state_dict({"2.bias": torch.ones(3)}, strict=False)
+    twins.step(x, y), twins.eager(x, y)
+    for model in twins.models:
+        nn.init.ones_(model[0].bias)
+    with pytest.warns(UserWarning, match=r"0\.bias was edited"):
+        twins.step(x, y), twins.eager(x, y)
+    with pytest.raises(IndexError):
+        twins.step(x, y + 5)
+    twins.assert_same_state()
+    before = snapshot(twins.models[0], twins.optimizers[0])
+    with pytest.raises(IndexError):
+        twins.step(x, y + 5)
+    assert_unchanged(twins.models[0], twins.optimizers[0], before)
+    twins.run(batches(2))
+
+
+def test_a_decode_step_moves_no_weight_and_no_cache(remote, traffic):
+    model, prompt = tiny_llama(hidden_size=64).eval(), torch.randint(3, 64, (1, 5))
+    fast = torch2xla.wrap(model, device=remote, strict=True, cache_dir=False)
+    steps = []
+
+    def after_each_token(ids, scores):  # Python between tokens makes each one a call
+        steps.append([*traffic.sent, *traffic.received])
+        traffic.clear()
+        return scores
+
+    settings = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
+    with on_xla():
+        tokens = fast.generate(prompt, logits_processor=[after_each_token], **settings)
+    assert torch.equal(tokens, model.generate(prompt, **settings))
+    smallest_cache = 5 * 64 * 4
+    assert len(steps) == 6 and all(0 < sum(sizes) < 2 * smallest_cache for sizes in steps[2:])
+
+
+@pytest.mark.parametrize("name", ["tpu", "cuda"])
+def test_a_missing_device_is_an_error(name):
+    if jax.default_backend() != "cpu":
+        pytest.skip("this machine has an accelerator")
+    model = mlp()
+    with pytest.raises(torch2xla.Error, match=rf"torch2xla\[{name}\]"):
+        torch.compile(model, backend="xla_jax", options={"device": name})(torch.ones(32))
+    with pytest.raises(torch2xla.Error, match=rf"torch2xla\[{name}\]"):
+        torch2xla.train_step(model, sgd(model), classify, device=name)
+
+
+def test_sync_wants_a_model_or_an_optimizer():
+    with pytest.raises(torch2xla.Error, match="got a Tensor"):
+        torch2xla.sync(torch.ones(1))

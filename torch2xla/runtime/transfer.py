@@ -1,0 +1,52 @@
+"""Every copy between torch and a device that it cannot see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Sharding
+
+from torch2xla.converters.dtypes import JAX_DTYPES
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A private copy, since a transfer reads it later and a CPU device may keep it."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().view(JAX_DTYPES[tensor.dtype]).reshape(tensor.shape)
+
+
+def send(tensor: torch.Tensor, sharding: Sharding, whole_shape: Any = None) -> Array:
+    """With `whole_shape`, the tensor is only this process's part."""
+    data = to_numpy(tensor)
+    with jax.enable_x64(True):
+        if whole_shape is not None:
+            return jax.make_array_from_process_local_data(sharding, data, tuple(whole_shape))
+        if sharding.is_fully_addressable:
+            return jax.device_put(data, sharding)
+        return jax.make_array_from_callback(data.shape, sharding, data.__getitem__)
+
+
+def move(array: Array, sharding: Sharding) -> Array:
+    with jax.enable_x64(True):
+        return jax.device_put(array, sharding)
+
+
+def receive(array: Array, into: torch.Tensor) -> None:
+    """If the array is split among processes, all of them must call this."""
+    if into.numel() == 0:
+        return
+    with jax.enable_x64(True):
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            array = multihost_utils.process_allgather(array, tiled=True)
+        # An array keeps its host copy for life, so that is asked of a twin that is soon dropped.
+        if isinstance(array, Array):
+            shards = [shard.data for shard in array.addressable_shards]
+            array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+        data = np.array(jax.device_get(array), order="C").reshape(-1)
+    into.copy_(torch.from_numpy(data.view(np.uint8)).view(into.dtype).view(into.shape))
