@@ -99,4 +99,7 @@ def _is_cacheable(node: fx.Node) -> bool:
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     save_random_draws(joint)
-    return _torch.default_partition(joint, *args, **kwargs)
+    forward, backward = _torch.default_partition(joint, *args, **kwargs)
+    # Only the backward graph reads the outputs from here on, so they can stay on a device.
+    forward.graph.output_node().meta["first_saved"] = kwargs["num_fwd_outputs"]
+    return forward, backward

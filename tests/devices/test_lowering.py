@@ -14,6 +14,7 @@ from torch2xla.graph.spec import map_specs, spec_of
 from torch2xla.lowering.prepare import prepare
 from torch2xla.runtime.executable import SEED, Signature, _Tracer, stored
 from torch2xla.runtime.executor import _Support
+from torch2xla.training._private import one_time_logging_skipped
 
 ALL = {**WORKLOADS, **GPU_WORKLOADS}
 QUICK = ("gpt-train",)
@@ -33,11 +34,17 @@ def shallow_model(workload):
 
 def lower(graph, platform):
     target, segments = Target(platform), []
-    split = partition(graph, _Support(graph, [None] * len(placeholders(graph)), target), lambda s: segments.append(s) or print)
+    split = partition(
+        graph,
+        _Support(graph, [None] * len(placeholders(graph)), target),
+        lambda s: segments.append(s) or print,
+    )
     assert not split.fallbacks
     [segment] = segments
     static = prepare(segment.graph, {}, target)
-    inputs, results = ([spec_of(n) for n in nodes] for nodes in (placeholders(static), outputs(static)))
+    inputs, results = (
+        [spec_of(n) for n in nodes] for nodes in (placeholders(static), outputs(static))
+    )
     signature = Signature(tuple(inputs), tuple(results[segment.writes :]), segment.writes)
     tracer = _Tracer(lambda walker, args: walker.run(static, args), signature, target)
     with jax.enable_x64(True):
@@ -65,7 +72,12 @@ def test_forward_and_backward_lower(name):
         backend=lambda module, examples: to_aten(module, examples, build, None),
         fullgraph=True,
     )
-    result = compiled()
-    torch.autograd.grad(result, list(model.parameters()), torch.empty_like(result), allow_unused=True)
+    with one_time_logging_skipped():
+        result = compiled()
+    torch.autograd.grad(
+        result, list(model.parameters()), torch.empty_like(result), allow_unused=True
+    )
     assert len(programs) == 4
-    assert all("stablehlo.dot_general" in text or "stablehlo.convolution" in text for text in programs)
+    assert all(
+        "stablehlo.dot_general" in text or "stablehlo.convolution" in text for text in programs
+    )

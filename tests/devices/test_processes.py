@@ -31,7 +31,9 @@ def run(tmp_path):
     )
     command = [sys.executable, "-m", "tests.devices.worker"]
     workers = [
-        subprocess.Popen([*command, str(rank), str(port), folder], env=env, cwd=Path(__file__).parents[2])
+        subprocess.Popen(
+            [*command, str(rank), str(port), folder], env=env, cwd=Path(__file__).parents[2]
+        )
         for rank in range(2)
     ]
     try:

@@ -194,6 +194,11 @@ def test_a_missing_device_is_an_error(name):
         torch2xla.train_step(model, sgd(model), classify, device=name)
 
 
+def test_verify(remote):
+    twins = Twins(nn.Linear(32, 3), sgd, options={"device": remote, "verify": True})
+    twins.run(batches(2))
+
+
 def test_sync_wants_a_model_or_an_optimizer():
     with pytest.raises(torch2xla.Error, match="got a Tensor"):
         torch2xla.sync(torch.ones(1))

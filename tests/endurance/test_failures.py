@@ -64,7 +64,7 @@ def test_a_failed_allocation_in_a_call():
     model, x = mlp(), torch.randn(4, 32)
     fast = compile_strict(lambda x, is_big: enormous(model(x)) if is_big else model(x))
     with torch.no_grad():
-        with pytest.raises(Exception, match="(?i)memory"):
+        with pytest.raises(Exception, match=r"(?i)memory"):
             fast(x, True)
         with on_xla():
             torch.testing.assert_close(fast(x, False), model(x))
@@ -80,7 +80,7 @@ def test_a_failed_allocation_in_a_step(device):
     twins.run(batches(4))
     model, optimizer = twins.models[0], twins.optimizers[0]
     before = snapshot(model, optimizer)
-    with pytest.raises(Exception, match="(?i)memory") as caught:
+    with pytest.raises(Exception, match=r"(?i)memory") as caught:
         twins.step(*batches(1)[0], is_big=True)
     print(repr(caught.value))
     assert_unchanged(model, optimizer, before)

@@ -48,7 +48,9 @@ def test_calls(count):
 @short_and_long(50, 1000)
 @pytest.mark.parametrize("device", [0, 1])
 def test_training_steps(count, device):
-    model = torch.nn.Sequential(torch.nn.Linear(32, 2048), torch.nn.Dropout(), torch.nn.Linear(2048, 3))
+    model = torch.nn.Sequential(
+        torch.nn.Linear(32, 2048), torch.nn.Dropout(), torch.nn.Linear(2048, 3)
+    )
     optimizer = adamw(model)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     step = torch2xla.train_step(model, optimizer, classify, device=jax.devices("cpu")[device])

@@ -104,7 +104,9 @@ def test_tf32_follows_torchs_switch(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention(dtype):
-    q, k, v = (torch.randn(2, 4, 128, 64, device="cuda", dtype=dtype).requires_grad_() for _ in "qkv")
+    q, k, v = (
+        torch.randn(2, 4, 128, 64, device="cuda", dtype=dtype).requires_grad_() for _ in "qkv"
+    )
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
 
     def attend(q, k, v):

@@ -31,6 +31,13 @@ def test_a_hugging_face_model_with_tied_weights():
     assert twins.models[0].lm_head.weight is twins.models[0].model.embed_tokens.weight
 
 
+def test_a_hugging_face_model_that_logs_a_warning():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)).eval()
+    Twins(model, sgd, language_loss).run([(torch.randint(16, (2, 4)),)])
+
+
 def test_the_disk_cache_spares_tracing_and_compiling(tmp_path, monkeypatch):
     options = {"cache_dir": tmp_path}
     data = batches(2)

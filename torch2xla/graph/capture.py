@@ -36,6 +36,8 @@ def capture(module: fx.GraphModule) -> fx.Graph:
             "stack_trace": node.meta.get("stack_trace"),
             "module_path": _module_path(node),
         }
+        if "first_saved" in node.meta:
+            copy.meta["first_saved"] = node.meta["first_saved"]
         if node.op == "get_attr":
             value = operator.attrgetter(node.target)(module)
             if isinstance(value, fx.GraphModule):

@@ -8,10 +8,14 @@ import torch
 from jax._src.xla_bridge import backends_are_initialized as jax_has_started
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils import _python_dispatch
 
 __all__ = ["jax_has_started"]
 
 assert_on_device = torch._assert_async
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+no_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 def saved_tensor_hooks_active() -> bool:

@@ -26,6 +26,7 @@ from torch2xla.errors import CompileError, Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.lowering.walker import Check, Walker, summary
 from torch2xla.options import Options
+from torch2xla.runtime import jax_settings
 from torch2xla.runtime.cache_programs import ProgramCache
 from torch2xla.runtime.devices import home_device, jax_device
 from torch2xla.runtime.placement import Placement
@@ -162,7 +163,12 @@ def device_bytes(compiled: jax.stages.Compiled) -> dict[str, int]:
 @contextmanager
 def _compiling(options: Options) -> Iterator[None]:
     try:
-        with jax.enable_x64(True), jax.disable_jit(False), _jax.short_locations():
+        with (
+            jax.enable_x64(True),
+            jax_settings.usual(),
+            jax.transfer_guard("allow"),
+            _jax.short_locations(),
+        ):
             yield
     except Error:
         raise

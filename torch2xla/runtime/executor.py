@@ -22,7 +22,7 @@ from torch2xla.graph.spec import spec_of, tensor_specs
 from torch2xla.graph.symbols import bind, symbols_of
 from torch2xla.lowering import support
 from torch2xla.options import Options
-from torch2xla.runtime import boundary, processes, residence
+from torch2xla.runtime import _private, boundary, jax_settings, processes, residence
 from torch2xla.runtime.devices import home_device, target_for
 from torch2xla.runtime.fallback import report_fallbacks
 from torch2xla.runtime.placement import placement_for
@@ -64,6 +64,10 @@ class CompiledGraph:
                 plan = self._make_plan(args)
             if plan.fallback_ops:
                 counters.count_fallbacks(plan.fallback_ops)
+            if _private.dispatch_mode_count() or jax_settings.are_unusual():
+                # AOTAutograd's first-call mode refuses our own ops on a tensor subclass.
+                with _private.no_dispatch_modes(), jax_settings.usual():
+                    return plan.run(*args)
             return plan.run(*args)
 
     def _run_in_torch(self, args: Sequence[Any]) -> Any:

@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
@@ -21,6 +22,7 @@ from jax import Array
 
 from torch2xla import _jax, _torch
 from torch2xla.converters.dtypes import JAX_DTYPES
+from torch2xla.runtime import jax_settings
 from torch2xla.runtime.devices import jax_device
 
 # XLA's CPU client shares only buffers with this alignment. Its CUDA kernels assume 16 bytes.
@@ -55,7 +57,7 @@ def alias(tensor: torch.Tensor) -> Array:
 def copy_in(tensor: torch.Tensor, device: torch.device) -> Array:
     """An array that owns a row-major copy of any tensor."""
     if tensor.numel() == 0:
-        with jax.enable_x64(True):
+        with jax_settings.for_transfers():
             empty = np.zeros(tensor.shape, JAX_DTYPES[tensor.dtype])
             return jax.device_put(empty, jax_device(device))
     # A blocking copy waits for the whole stream. Pageable memory is staged before copy_ returns.
@@ -158,11 +160,15 @@ def adopt(tensor: torch.Tensor, array: Array) -> bool:
     It declines on the first write, since a passing input gains nothing, and whenever something
     else could still point at the present memory.
     """
+    is_storage_held = _storage_references(tensor) > _storage_references(
+        torch.empty(0, device="cpu")
+    )
     storage = tensor.untyped_storage()
     seen_before = hasattr(storage, _WRITTEN)
     setattr(storage, _WRITTEN, True)
     if (
         not seen_before
+        or is_storage_held
         or not storage.resizable()  # NumPy, a file or XLA lent this memory
         or (tensor.is_cpu and (storage.is_shared() or tensor.is_pinned()))
         or storage.nbytes() != tensor.nbytes
@@ -176,6 +182,10 @@ def adopt(tensor: torch.Tensor, array: Array) -> bool:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.data = tensor.new_empty(0).set_(moved, 0, tensor.shape, tensor.stride())
     return True
+
+
+def _storage_references(tensor: torch.Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
 
 
 def abandon(tensor: torch.Tensor) -> None:

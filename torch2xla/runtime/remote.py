@@ -62,12 +62,22 @@ def _resident(tensor: Tensor, order: Sequence[int]) -> Resident | None:
 
 class RemoteProgram:
     def __init__(
-        self, executable: Executable, signature: Signature, layout: Layout, kept: Container[int]
+        self,
+        executable: Executable,
+        signature: Signature,
+        layout: Layout,
+        kept: Container[int] | None,
     ) -> None:
-        """The results at `kept` stay on the device, behind tensors that are not filled in."""
+        """The results at `kept` stay on the device, behind tensors that are not filled in.
+
+        With None, every result and every write comes back at once.
+        """
         self.executable, self.signature, self.layout = executable, signature, layout
         self._orders = [spec.dim_order for spec in signature.inputs]
-        self._kept = [i in kept and is_dense(spec) for i, spec in enumerate(signature.results)]
+        self._kept = [
+            i in (kept or ()) and is_dense(spec) for i, spec in enumerate(signature.results)
+        ]
+        self._may_run_ahead = kept is not None
         self._fixed_seed: Array | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -146,7 +156,7 @@ class RemoteProgram:
     def _commit(
         self, tensor: Tensor, order: Sequence[int], resident: Resident | None, array: Array
     ) -> None:
-        stays = resident is not None and resident.may_run_ahead
+        stays = self._may_run_ahead and resident is not None and resident.may_run_ahead
         if stays:
             siblings = [
                 other for other in residence.residents(tensor).values() if other is not resident

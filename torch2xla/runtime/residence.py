@@ -42,6 +42,8 @@ class Resident:
         self.names: Sequence[str] = ()
         # Whether a program's write may stay on the device, since its owner will fetch it.
         self.may_run_ahead = role != "weight"
+        # It has had a gradient. Fused optimizers and updates through .data bump no version.
+        self.awaits_update = False
         self.array: Array | None = None
         self._place = _place(tensor, order)
         self._storage = weakref.ref(tensor.untyped_storage())

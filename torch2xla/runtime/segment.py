@@ -142,7 +142,8 @@ class SegmentRunner:
         )
         self._is_random = executable.is_random
         if layout is not None:
-            return RemoteProgram(executable, signature, layout, self.kept_results)
+            kept = None if self.options.verify else self.kept_results  # it reads all in PyTorch
+            return RemoteProgram(executable, signature, layout, kept)
         return Program(executable, signature)
 
     @cached_property

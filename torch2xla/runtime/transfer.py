@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from torch2xla.converters.dtypes import JAX_DTYPES
+from torch2xla.runtime import jax_settings
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -24,7 +25,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def send(tensor: torch.Tensor, sharding: Sharding, whole_shape: Any = None) -> Array:
     """With `whole_shape`, the tensor is only this process's part."""
     data = to_numpy(tensor)
-    with jax.enable_x64(True):
+    with jax_settings.for_transfers():
         if whole_shape is not None:
             return jax.make_array_from_process_local_data(sharding, data, tuple(whole_shape))
         if sharding.is_fully_addressable:
@@ -33,7 +34,7 @@ def send(tensor: torch.Tensor, sharding: Sharding, whole_shape: Any = None) -> A
 
 
 def move(array: Array, sharding: Sharding) -> Array:
-    with jax.enable_x64(True):
+    with jax_settings.for_transfers():
         return jax.device_put(array, sharding)
 
 
@@ -41,7 +42,7 @@ def receive(array: Array, into: torch.Tensor) -> None:
     """If the array is split among processes, all of them must call this."""
     if into.numel() == 0:
         return
-    with jax.enable_x64(True):
+    with jax_settings.for_transfers():
         if not (array.is_fully_addressable or array.is_fully_replicated):
             array = multihost_utils.process_allgather(array, tiled=True)
         # An array keeps its host copy for life, so that is asked of a twin that is soon dropped.

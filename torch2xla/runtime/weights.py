@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -106,19 +107,35 @@ def on_device(
     """Dynamo gives one graph to all models of a class, so each call's weights are enrolled."""
 
     def call(*inputs: Any) -> Any:
+        trained = []
         with _torch.no_torch_function():
             for i, aliases in names.items():
                 resident = residence.enrol(inputs[i], "weight")
                 resident.names = aliases
+                if resident.awaits_update:
+                    residence.release([inputs[i]])
+                    resident.awaits_update = inputs[i].grad is not None
+                if inputs[i].requires_grad:
+                    trained.append(resident)
                 # AOTAutograd counts a write before it happens, which would look like an edit.
                 if resident.is_ahead and not isinstance(inputs[i], nn.Parameter):
                     residence.fetch(inputs[i])
             if checks_batch and placement.rules is not None:
                 others = (value for i, value in enumerate(inputs) if i not in names)
                 placement.rules.check_batch(v.shape for v in others if isinstance(v, Tensor))
-        return run(*inputs)
+        results = run(*inputs)
+        for node in {getattr(result, "grad_fn", None) for result in results} - {None}:
+            node.register_hook(partial(_expect_updates, trained))  # type: ignore[union-attr]
+        return results
 
     return call
+
+
+def _expect_updates(weights: list[residence.Resident], *_: Any) -> None:
+    with residence.lock:
+        for weight in weights:
+            weight.fetch()
+            weight.awaits_update = True
 
 
 def after_fetching(run: Callable[..., Any], everything: bool = False) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import exc
+from torch._dynamo import config, exc
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensorMode
@@ -43,6 +44,12 @@ def functional_tracing() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+def one_time_logging_skipped() -> Any:
+    """transformers adds these methods to Logger, and each call of one would break the graph."""
+    methods = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
+    return config.patch(ignore_logging_functions=config.ignore_logging_functions | methods - {None})
 
 
 def was_written(functional: Any) -> bool:

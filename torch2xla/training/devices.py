@@ -33,8 +33,6 @@ class Residency:
     ) -> None:
         self.placement = placement
         self._model, self._optimizer, self._options = model, optimizer, options
-        # verify reads every tensor in PyTorch.
-        self._may_run_ahead = not options.verify
         self._ours: set[int] = set()
         self._declare()
         if placement.spans_processes:
@@ -58,11 +56,15 @@ class Residency:
             if is_weight and not residence.residents(value):
                 self._declare()  # its memory, or the model, has been replaced
                 residence.enrol(value, "weight")
+            for resident in residence.residents(value).values() if is_weight else ():
+                if resident.awaits_update:
+                    resident.release()
+                    resident.awaits_update = False
         for tensor, param in state:
             owner = residence.enrol(param, "weight")
             resident = residence.enrol(tensor, "weight")
             resident.names = owner.names if tensor.shape == param.shape else ()
-            resident.may_run_ahead = owner.may_run_ahead = self._may_run_ahead
+            resident.may_run_ahead = owner.may_run_ahead = True
 
     def _declare(self) -> None:
         declare(self._model, self._options)
@@ -71,7 +73,7 @@ class Residency:
         self._ours = set(map(id, tensors))
         for tensor in tensors:
             if not nn.parameter.is_lazy(tensor):
-                residence.enrol(tensor, "weight").may_run_ahead = self._may_run_ahead
+                residence.enrol(tensor, "weight").may_run_ahead = True
 
     def _joined(self, part: Tensor) -> Tensor:
         """A tensor of the whole batch's size, whose values are on the devices alone."""

@@ -76,7 +76,7 @@ class FusedStep:
                 self.graphs.popitem(last=False)
         self.graphs.move_to_end(key)
 
-        if self._residency is None and residence.ahead:
+        if residence.ahead and (self._residency is None or self.options.verify):
             residence.fetch(*loss_inputs, *others)
         results = graph([*loss_inputs, *others])
         count = len(results) - is_last - sum(len(u.units) * len(u.tape.outputs) for u in updates)

@@ -138,7 +138,8 @@ class TrainStep:
 
         token = current_runner.set(run)
         try:
-            with Commit():  # Ctrl-C waits for the optimizer's counts too
+            # Ctrl-C waits for the optimizer's counts too.
+            with Commit(), _private.one_time_logging_skipped():
                 result = self._whole_loss(*call)
         finally:
             current_runner.reset(token)
