@@ -12,6 +12,7 @@ from torch._dynamo import config, eval_frame
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.utils import CleanupManager
 from torch.nn.modules import module as nn_module
 
 __all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
@@ -58,11 +59,18 @@ def graph_count(code: CodeType) -> int:
     return len(eval_frame._debug_get_cache_entry_list(code))
 
 
-def discard_graph(guard_manager: Any) -> None:
+def discard_graph(compiled_frame: Any) -> None:
     """Drops one compiled frame from its code's cache, as Dynamo does when a guarded object dies."""
-    entry, cache = guard_manager.cache_entry, guard_manager.extra_state
-    if entry is not None and cache is not None:
-        cache.invalidate(entry, DeletedGuardManagerWrapper("its torch2xla wrapper was dropped"))
+    guard_manager = compiled_frame.guard_manager
+    deleted = DeletedGuardManagerWrapper("its torch2xla wrapper was dropped")
+    native: Any = torch._C._dynamo.eval_frame
+    if hasattr(native, "_invalidate_cache_entry"):  # from torch 2.16
+        native._invalidate_cache_entry(guard_manager, deleted)
+    elif guard_manager.cache_entry is not None and guard_manager.extra_state is not None:
+        guard_manager.extra_state.invalidate(guard_manager.cache_entry, deleted)
+    # The graph itself is a global of the frame's module.
+    if compiled_frame.code in CleanupManager.instance:
+        CleanupManager.instance._remove_id(id(compiled_frame.code))
 
 
 def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:

@@ -57,8 +57,8 @@ class Entry:
         self._function = _with_own_code(template)
         self._settings, self._compile_graph = settings, compile_graph
         # After a graph break, graphs hang on the model's own code, which outlives this entry.
-        self._guards: list[Any] = []
-        weakref.finalize(self, _discard_graphs, self._guards).atexit = False
+        self._compiled: list[Any] = []
+        weakref.finalize(self, _discard_graphs, self._compiled).atexit = False
         self._plain = self._compile()
         self._hooked: tuple[Any, Callable[..., Any]] = (None, self._plain)
 
@@ -93,7 +93,12 @@ class Entry:
             return compile_(module, example_inputs, settings.options)
 
         xla_jax.reset = fallback.forget_reports  # type: ignore[attr-defined]
-        callback = partial(FrameCompiler, entry=self._function.__code__, guards=self._guards)
+        callback = partial(
+            FrameCompiler,
+            entry=self._function.__code__,
+            compiled=self._compiled,
+            strict=settings.options.strict,
+        )
         decorate = _private.dynamo_decorator(
             xla_jax, settings.fullgraph, settings.dynamic, callback
         )
@@ -114,9 +119,9 @@ def _forget_serial_numbers(module: fx.GraphModule) -> None:
             node.stack_trace = _NUMBERED_FILE.sub("<torch2xla.wrap>", node.stack_trace)
 
 
-def _discard_graphs(guards: list[Any]) -> None:
-    while guards:
-        _private.discard_graph(guards.pop())
+def _discard_graphs(compiled: list[Any]) -> None:
+    while compiled:
+        _private.discard_graph(compiled.pop())
 
 
 def call(callee: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

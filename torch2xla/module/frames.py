@@ -6,6 +6,7 @@ Dynamo's settings are changed here, where it compiles, so a call that hits the c
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -14,12 +15,18 @@ from typing import Any
 import torch
 
 from torch2xla import _torch
+from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
+from torch2xla.lowering.support import remedy_for
 from torch2xla.module import _private
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
 RECOMPILE_LIMIT = 64
 
-_BUILT_IN_LAYERS = os.path.dirname(torch.nn.modules.__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH2XLA = os.path.dirname(_torch.__file__) + os.sep
+_BUILT_IN_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_QUANTIZED_LAYERS = os.path.join(_TORCH, "ao", "nn", "quantized", "")
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class CompiledMeanwhile(BaseException):
@@ -37,9 +44,11 @@ def tracing_settings(graphs_of_others: int = 0) -> AbstractContextManager[Any]:
 
 
 class FrameCompiler(_private.CatchErrorsWrapper):
-    def __init__(self, convert: Any, hooks: Any, entry: CodeType, guards: list[Any]) -> None:
+    def __init__(
+        self, convert: Any, hooks: Any, entry: CodeType, compiled: list[Any], strict: bool
+    ) -> None:
         super().__init__(convert, hooks)
-        self._entry, self._guards = entry, guards
+        self._entry, self._compiled, self._strict = entry, compiled, strict
         self._compiles = 0
         # Counts towards the limit. Threads that raced to compile one frame count once.
         self._distinct: Counter[CodeType] = Counter()
@@ -58,8 +67,34 @@ class FrameCompiler(_private.CatchErrorsWrapper):
             if result.guarded_code is not None:
                 self._compiles += 1
                 self._distinct[code] += not raced
-                self._guards.append(result.guarded_code.guard_manager)
+                self._compiled.append(result.guarded_code)
+            elif kind := _kind_that_dynamo_skips(frame):
+                self._report_skip(kind)
             return result
+
+    def _report_skip(self, kind: str) -> None:
+        cause, remedy = f"A {kind} tensor keeps this code in PyTorch.", remedy_for(kind)
+        if self._strict:
+            raise UnsupportedError(explain(cause, user_line(), remedy))
+        warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+
+
+def _kind_that_dynamo_skips(frame: Any) -> str | None:
+    """Dynamo says nothing when it leaves a frame in eager for one of these, and calls no backend."""
+    code, arguments = frame.f_code, dict(frame.f_locals)
+    if code.co_filename.startswith(_TORCH):
+        is_layer = code.co_name == "forward" and code.co_filename.startswith(_QUANTIZED_LAYERS)
+        return "quantized" if is_layer else None
+    if code.co_filename.startswith(_TORCH2XLA):
+        return None
+    for value in arguments.values():
+        items = (
+            value.values() if type(value) is dict else value if type(value) is tuple else [value]
+        )
+        for item in items:
+            if isinstance(item, torch.Tensor) and (item.is_quantized or item.layout in _SPARSE):
+                return "quantized" if item.is_quantized else "sparse"
+    return None
 
 
 def _is_built_in_layer(frame: Any) -> bool:

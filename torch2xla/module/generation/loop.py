@@ -25,7 +25,9 @@ MAX_NOISE = 2**20
 _PLAIN_INPUT_PREPARERS = ("WhisperForConditionalGeneration.prepare_inputs_for_generation",)
 
 
-def can_loop(decoder: Decoder, logits_processor: Any, stopping_criteria: Any, config: Any) -> bool:
+def can_loop(
+    decoder: Decoder, prompt: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any
+) -> bool:
     """Whether nothing needs to run in Python between two tokens."""
     model = decoder.model
     preparer = getattr(model.prepare_inputs_for_generation, "__qualname__", None)
@@ -36,7 +38,7 @@ def can_loop(decoder: Decoder, logits_processor: Any, stopping_criteria: Any, co
         and is_stock(model, "_update_model_kwargs_for_generation")
         and (is_stock(model, "prepare_inputs_for_generation") or preparer in _PLAIN_INPUT_PREPARERS)
         and {MaxLengthCriteria} <= kinds <= {MaxLengthCriteria, EosTokenCriteria}
-        and all(map(processors.can_translate, logits_processor))
+        and all(processors.can_translate(p, prompt.shape[1]) for p in logits_processor)
         and not (config.return_dict_in_generate and any(getattr(config, r) for r in records))
         and not config.is_assistant
     )

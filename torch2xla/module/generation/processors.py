@@ -21,13 +21,19 @@ _FOREVER = 2**62
 _ROOM_FOR_TIES = 128
 
 
-def can_translate(processor: Any) -> bool:
+def can_translate(processor: Any, prompt_length: int) -> bool:
     return (
         type(processor) in _TRANSLATIONS
         and getattr(processor, "filter_value", -math.inf) == -math.inf
-        and getattr(processor, "prompt_ignore_length", None) is None
+        and bool((_ignored_length(processor) <= prompt_length).all())
         and (type(processor) is not hf.MinPLogitsWarper or processor.min_tokens_to_keep == 1)
     )
+
+
+def _ignored_length(processor: Any) -> Tensor:
+    """How many leading tokens, of each sequence or of all, the repetition penalty spares."""
+    length = getattr(processor, "prompt_ignore_length", None)
+    return torch.as_tensor(0 if length is None else length).view(-1, 1)
 
 
 def translate(processors: list[Any], sequences: Tensor, vocabulary: int) -> list[Step]:
@@ -60,6 +66,8 @@ class _Translator:
 
     def repetition_penalty(self, processor: Any) -> Step:
         tokens = self.sequences.long().clamp(max=self.vocabulary)
+        index = torch.arange(tokens.shape[1], device=tokens.device)
+        tokens.masked_fill_(index < _ignored_length(processor).to(index.device), self.vocabulary)
         seen = tokens.new_zeros(len(tokens), self.vocabulary + 1, dtype=torch.bool)
         return _penalize, (seen.scatter_(1, tokens, True), self.number(processor.penalty))
 

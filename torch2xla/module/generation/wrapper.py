@@ -61,7 +61,7 @@ def _sample(
 ) -> Any:
     rules = (logits_processor, stopping_criteria, generation_config)
     cache = model_kwargs[CACHE]
-    if streamer is not None or synced_gpus or not loop.can_loop(cache.decoder, *rules):
+    if streamer is not None or synced_gpus or not loop.can_loop(cache.decoder, input_ids, *rules):
         return GenerationMixin._sample(
             self, input_ids, *rules, synced_gpus, streamer, **model_kwargs
         )
