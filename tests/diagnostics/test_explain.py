@@ -1,8 +1,10 @@
 import copy
 import json
 
+import jax
 import pytest
 import torch
+from jax.sharding import Mesh
 from torch import nn
 
 import torch2xla
@@ -78,6 +80,13 @@ def test_nothing_changes_and_training_shows_the_backward_pass():
         after = (model.state_dict(), x, calls, torch.get_rng_state())
         torch.testing.assert_close(after, before, rtol=0, atol=0)
         assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_another_device_and_a_mesh():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(4, 4)
+    for options in ({"device": jax.devices()[1]}, {"mesh": Mesh(jax.devices()[:2], ("data",))}):
+        report = torch2xla.explain(model, (x,), **options)
+        assert report.flops > 0 and model.state_dict()["1.num_batches_tracked"] == 0
 
 
 def test_the_users_compiled_graphs_survive():

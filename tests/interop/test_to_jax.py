@@ -84,6 +84,15 @@ def test_full_size_gradients(name):
     assert error < 1e-3
 
 
+def test_weights_that_were_trained_on_another_device_are_fetched_first():
+    model, x = nn.Linear(4, 1, bias=False), torch.ones(1, 4)
+    expected = model.weight.detach() - 2
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    step = torch2xla.train_step(model, optimizer, lambda m: m(x).sum(), device=jax.devices()[1])
+    step(), step()
+    assert_close(torch2xla.to_jax(model, (x,))[1]["weight"], expected)
+
+
 def test_later_changes_to_the_model_do_not_reach_the_function():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), torch.randn(3, 4)
     expected = model(x)

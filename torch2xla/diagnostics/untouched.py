@@ -17,6 +17,7 @@ from torch2xla.diagnostics._private import pytree
 from torch2xla.graph.ops import placeholders
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trees import is_cache
+from torch2xla.runtime.residence import fetch_weights
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:
@@ -66,6 +67,7 @@ class Undo:
     @contextmanager
     def around(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         parameters = [p for module in modules for p in module.parameters() if p.is_leaf]
+        fetch_weights()
         gradients = [p.grad for p in parameters]
         with ExitStack() as stack:
             stack.enter_context(same_random_state())
@@ -77,7 +79,9 @@ class Undo:
                     parameter.grad = None
                 yield
             finally:
+                fetch_weights()
                 for tensor, before in reversed(self._saved.values()):
-                    tensor.data.copy_(before)
+                    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                        tensor.copy_(before)
                 for parameter, gradient in zip(parameters, gradients, strict=True):
                     parameter.grad = gradient

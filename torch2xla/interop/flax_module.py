@@ -17,6 +17,7 @@ from torch2xla.interop import _private
 from torch2xla.interop.arrays import to_array, to_tensor
 from torch2xla.interop.jax_function import ModelFunction, checked_key
 from torch2xla.module import unwrap
+from torch2xla.runtime.residence import fetch_weights
 
 
 class Frozen(nnx.Variable):
@@ -122,6 +123,7 @@ class TorchModel(Part):
                     f"and {theirs.get(name)} in this model."
                 )
                 raise Error(explain(cause, user_line(), "Pass the model that to_flax converted."))
+        fetch_weights()  # else values that a device still holds would later overwrite these
         with torch.no_grad():
             for name, tensor in tensors.items():
                 tensor.copy_(to_tensor(jax.device_get(self._at(name)[...])))

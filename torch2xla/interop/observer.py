@@ -46,7 +46,7 @@ class Observer(WholeOps):
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda t: self._replacements.get(id(t), t), (args, kwargs or {})
         )
-        last = next(reversed(self.graph.nodes))
+        last = next(iter(reversed(self.graph.nodes)))
         result = super().__torch_function__(func, types, args, kwargs)
         if func is Tensor.register_hook:
             self.steers_gradients = True

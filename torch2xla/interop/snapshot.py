@@ -16,6 +16,7 @@ from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.interop import _private
 from torch2xla.module import unwrap
+from torch2xla.runtime.residence import fetch_weights
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _installing = threading.RLock()
@@ -35,6 +36,7 @@ class Snapshot:
         if not isinstance(model, nn.Module):
             cause = f"The model must be a torch.nn.Module, and is a {type(model).__name__}."
             raise Error(explain(cause, user_line(), "Put the code in a module's forward."))
+        fetch_weights()
         self.model = model
         self.modules = dict(model.named_modules())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
