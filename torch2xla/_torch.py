@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
@@ -45,6 +44,7 @@ Decompositions = dict[Any, Callable[..., Any]]
 no_torch_function = torch._C.DisableTorchFunction
 from_dlpack_capsule = torch._C._from_dlpack
 to_dlpack_capsule = torch._C._to_dlpack
+storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Argument(NamedTuple):
@@ -114,12 +114,20 @@ def neutral_dispatch() -> Iterator[None]:
 @contextmanager
 def aot_cache(folder: Path, tag: str) -> Iterator[None]:
     """Has AOTAutograd keep whole results in `folder`, the backward graph included."""
-    with (
-        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder)),
-        aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-        torch.compiler.config.patch(cache_key_tag=tag),
-    ):
-        yield
+    # Not mock.patch.dict, which empties the whole environment for a moment under other threads.
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    users, os.environ[name] = os.environ.get(name), str(folder)
+    try:
+        with (
+            aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
+            torch.compiler.config.patch(cache_key_tag=tag),
+        ):
+            yield
+    finally:
+        if users is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = users
 
 
 def source_name(placeholder: torch.fx.Node) -> str:
@@ -131,6 +139,11 @@ def source_name(placeholder: torch.fx.Node) -> str:
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
     """A storage over memory that it does not own."""
     return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For two views of one storage, by the test that AOTAutograd itself uses."""
+    return bool(torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False))
 
 
 def has_views(tensor: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +14,10 @@ from torch2xla import _torch
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
+from torch2xla.graph.ops import placeholders
+from torch2xla.graph.spec import describe
 from torch2xla.graph.whole_ops import keep_ops_whole
+from torch2xla.overlap import OverlapCheck, eager_on_overlap, share_storage
 from torch2xla.runtime.cache import DiskCache, cache_key
 
 # Takes a captured graph. What it returns takes the graph's inputs as one list.
@@ -30,8 +33,11 @@ class AtenGraph(_torch.OutputCode):
     def __init__(self, graph: fx.Graph, build: Build) -> None:
         self._boxed_call = True
         self.graph, self.run = graph, build(graph)
+        self._overlap_check = OverlapCheck(graph)
 
     def __call__(self, inputs: Any) -> Any:
+        if self._overlap_check.written:
+            self._overlap_check(inputs)
         return self.run(inputs)
 
     def __copy__(self) -> AtenGraph:
@@ -52,20 +58,29 @@ def _restore(data: bytes) -> AtenGraph:
 
 
 def to_aten(
-    module: fx.GraphModule, example_inputs: Sequence[Any], build: Build, disk: DiskCache | None
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    build: Build,
+    disk: DiskCache | None,
+    strict: bool = False,
 ) -> Callable[..., Any]:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module)
     caching: Any = nullcontext()
+    writes = False
+
+    def build_and_note(graph: fx.Graph) -> Callable[[list[Any]], Any]:
+        nonlocal writes
+        writes = writes or bool(OverlapCheck(graph).written)
+        return build(graph)
 
     def compiler(aten_module: fx.GraphModule, _: Any) -> AtenGraph:
-        return AtenGraph(capture(aten_module), build)
+        return AtenGraph(capture(aten_module), build_and_note)
 
     forward: Any = compiler
-    if disk is not None and all(map(_is_cacheable, _nodes(module))):
-        # torch's own key leaves out what our messages and profiles quote.
-        origins = [(n.meta.get("stack_trace"), _module_paths(n)) for n in _nodes(module)]
-        caching = _torch.aot_cache(disk.graphs, cache_key(origins))
+    # Inputs that share memory are traced differently, and torch's key does not tell them apart.
+    if disk and all(map(_is_cacheable, _nodes(module))) and not share_storage(example_inputs):
+        caching = _cached_in(disk, module)
         forward = _torch.SerializableAOTDispatchCompiler(AtenGraph, compiler)
     # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
     aot = _torch.aot_autograd(
@@ -74,12 +89,28 @@ def to_aten(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    token = _build.set(build)
+    token = _build.set(build_and_note)
     try:
         with caching:
-            return aot(module, example_inputs)
+            compiled = aot(module, example_inputs)
     finally:
         _build.reset(token)
+    return eager_on_overlap(compiled, module) if writes and not strict else compiled
+
+
+@contextmanager
+def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[None]:
+    """Our key picks an entry, and torch's own key then picks among the few results in it."""
+    # torch's key leaves out what our messages quote, and in 2.11 the autocast dtypes.
+    autocast = [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    ]
+    origins = [(n.meta.get("stack_trace"), _module_paths(n)) for n in _nodes(module)]
+    inputs = [describe(node.meta.get("example_value")) for node in placeholders(module.graph)]
+    key = cache_key(module.code, inputs, autocast, origins)
+    with disk.folder(key) as folder, _torch.aot_cache(folder, key) if folder else nullcontext():
+        yield
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:

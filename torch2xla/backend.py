@@ -54,7 +54,8 @@ def compile_dynamo_graph(
         with _torch.neutral_dispatch():
             for example in example_inputs:
                 memory.realign(example)
-    return weights.after_fetching(to_aten(module, example_inputs, build, DiskCache.open(options)))
+    compiled = to_aten(module, example_inputs, build, DiskCache.open(options), options.strict)
+    return weights.after_fetching(compiled)
 
 
 def build_graph(graph: fx.Graph, options: Options) -> Callable[[list[Any]], Any]:

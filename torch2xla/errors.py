@@ -26,6 +26,10 @@ class Error(ShortenTraceback):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args, first_useful_frame=None)
+        self._message = super().__str__()
+
+    def __str__(self) -> str:
+        return self._message  # without the hints for its own developers that Dynamo adds to args
 
     def remove_dynamo_frames(self) -> Self:
         return self if dynamo_config.verbose else self.with_traceback(None)
@@ -61,7 +65,8 @@ def user_line(stack_trace: str | None = None) -> str | None:
     if not any(_is_users(frame[0]) for frame in frames):
         frames = [(f.filename, f.lineno, f.name, f.line or "") for f in traceback.extract_stack()]
     for path, number, function, code in reversed(frames):
-        if _is_users(path):
+        # The methods that dataclasses generates are in "<string>", as `python -c` is.
+        if _is_users(path) and (path, function) != ("<string>", "__init__"):
             return f"{path}:{number} in {function}: {code.strip()}".rstrip(": ")
     return None
 

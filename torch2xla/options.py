@@ -58,7 +58,7 @@ class Options:
         self._require("device", self.device is None or self.mesh is None, "None beside a mesh")
         self._require(
             "cache_dir",
-            self.cache_dir is None or isinstance(self.cache_dir, (str, os.PathLike, bool)),
+            isinstance(self.cache_dir, str | os.PathLike | bool | None) and self.cache_dir != "",
             "a folder, or False",
         )
         self._require(

@@ -9,7 +9,8 @@ import pickle
 import stat
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,8 @@ _CHECKSUM_BYTES = 32
 
 class DiskCache:
     def __init__(self, root: Path) -> None:
-        # Eviction deletes files, so it keeps to folders of our own inside the user's.
-        self.programs, self.graphs = root / "xla-programs", root / "aten-graphs"
+        # Eviction deletes files, so it keeps to a folder of our own inside the user's.
+        self.entries = root / "xla-programs"
 
     @classmethod
     def open(cls, options: Options) -> DiskCache | None:
@@ -39,7 +40,7 @@ class DiskCache:
         root = Path(root).expanduser().absolute()  # type: ignore[arg-type]
         disk = cls(root)
         try:
-            for folder in (root, disk.programs, disk.graphs):
+            for folder in (root, disk.entries):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 if not _is_private(folder.stat()):
                     warnings.warn(
@@ -55,7 +56,7 @@ class DiskCache:
 
     def load(self, key: str) -> Any:
         """What was stored under the key, or None."""
-        path = self.programs / key
+        path = self.entries / key
         try:
             data = path.read_bytes() if _is_private(path.stat()) else b""
         except OSError:
@@ -71,18 +72,38 @@ class DiskCache:
     def store(self, key: str, value: Any) -> None:
         payload = pickle.dumps(value)
         try:
-            with tempfile.TemporaryDirectory(dir=self.programs) as scratch:
+            with tempfile.TemporaryDirectory(dir=self.entries) as scratch:
                 draft = Path(scratch, key)
                 draft.touch(mode=0o600)
                 draft.write_bytes(hashlib.sha256(key.encode() + payload).digest() + payload)
-                draft.replace(self.programs / key)
+                draft.replace(self.entries / key)
             self._evict()
         except OSError as error:
             log.warning("Could not write to the compile cache: %s", error)
 
+    @contextmanager
+    def folder(self, key: str) -> Iterator[Path | None]:
+        """An entry as a scratch folder, for torch's own cache, which checks and bounds nothing."""
+        files = self.load(key) or {}
+        with ExitStack() as stack:
+            try:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                for name, data in files.items():
+                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                    (scratch / name).write_bytes(data)
+                usable = True
+            except OSError as error:
+                log.warning("Could not unpack from the compile cache: %s", error)
+                usable = False
+            yield scratch if usable else None
+            paths = [path for path in scratch.rglob("*") if path.is_file()] if usable else []
+            now = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
+            if now and now != files:
+                self.store(key, now)
+
     def _evict(self) -> None:
         entries = []
-        for path in (*self.programs.rglob("*"), *self.graphs.rglob("*")):
+        for path in self.entries.rglob("*"):
             with suppress(FileNotFoundError):  # another process may be evicting too
                 if stat.S_ISREG((status := path.lstat()).st_mode):
                     entries.append((status.st_mtime, status.st_size, path))

@@ -1,0 +1,275 @@
+"""The disk cache: what it skips, what its key covers, and that it never breaks a call."""
+
+import errno
+import json
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torch2xla
+from tests.helpers import compile_strict, on_xla
+from torch2xla import aot
+from torch2xla.converters import TABLE
+from torch2xla.runtime import cache
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "cache"
+
+
+def sine(x):
+    return x.sin() * 2
+
+
+def run(folder, fn=sine, *args, **options):
+    """Calls fn as a new process would. Gives the counts of compiles and hits."""
+    torch.compiler.reset()
+    args = args or (torch.arange(4.0),)
+    with on_xla() as grown:
+        assert_close(compile_strict(fn, cache_dir=folder, **options)(*args), fn(*args))
+    return grown.xla_compiles, grown.cache_hits
+
+
+MISS, HIT = (1, 0), (0, 1)
+
+
+def entries(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+SCRIPT = """
+import json, sys, torch
+from torch._dynamo.utils import counters
+assert "torch2xla" not in sys.modules
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+def loss(x):
+    return torch.linalg.cholesky(model(x).square().diag() + torch.eye(4)).sum()
+def outcome(fn):
+    value = fn(x)
+    return value, torch.autograd.grad(value, model[0].weight)
+x = torch.randn(4)
+compiled = torch.compile(loss, backend="xla_jax", options={"cache_dir": sys.argv[1]})
+torch.testing.assert_close(outcome(compiled), outcome(loss))
+small = torch.compile(model, backend="xla_jax", options={"cache_dir": sys.argv[1]})
+torch.testing.assert_close(small(x), model(x))
+
+import torch2xla
+print(json.dumps({**vars(torch2xla.stats()), **counters["aot_autograd"]}))
+"""
+
+
+def test_two_processes_share_a_folder_and_a_third_skips_aot_autograd_and_xla(folder):
+    def start():
+        return subprocess.Popen([sys.executable, "-c", SCRIPT, folder], stdout=subprocess.PIPE)
+
+    def counts(process):
+        output, _ = process.communicate()
+        assert process.returncode == 0
+        return json.loads(output)
+
+    cold = [counts(process) for process in [start(), start()]]
+    assert sum(c["xla_compiles"] for c in cold) >= 3
+    warm = counts(start())
+    assert (warm["xla_compiles"], warm["cache_hits"], warm["xla_calls"]) == (0, 3, 3)
+    assert warm["autograd_cache_hit"] >= 1 and "autograd_cache_miss" not in warm
+
+
+def test_a_hit_traces_nothing_and_keeps_gradients_checks_and_randomness(folder, monkeypatch):
+    def fn(table, ids):
+        return nn.functional.dropout(table[ids])
+
+    table, outcomes = torch.ones(3, 64, requires_grad=True), []
+    for is_warm in (False, True):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        compiled = compile_strict(fn, cache_dir=folder)
+        with on_xla() as grown:
+            first, second = compiled(table, torch.tensor([1])), compiled(table, torch.tensor([1]))
+            outcomes.append((first, second, torch.autograd.grad(first.sum(), table)))
+            with pytest.raises(IndexError, match=r"dropout\(table\[ids\]\)"):
+                compiled(table, torch.tensor([3]))
+        assert grown.cache_hits == 2 * is_warm and not torch.equal(first, second)
+        monkeypatch.setattr(aot, "capture", None)
+    assert_close(*outcomes)
+
+
+def test_the_default_folder_is_private_and_false_writes_nothing():
+    assert run(False) == MISS and not cache.default_folder().exists()
+    assert [run(None), run(None), run(False)] == [MISS, HIT, MISS]
+    assert stat.S_IMODE(cache.default_folder().stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    ("make", "values"),
+    [
+        (lambda n: lambda x: x * n, [2, 3, 2.0]),
+        (lambda n: lambda x: (x * n).signbit(), [0.0, -0.0]),
+        (lambda n: lambda x: x[:2] * torch.tensor([1.0, n]), [1.0, 1.0 + 2**-23]),
+        (lambda op: lambda x: op(x), [torch.sin, torch.cos]),
+        (lambda n: lambda x: torch.cond(x.sum() > 0, lambda: x + n, lambda: x - 1), [1, 2]),
+    ],
+)
+def test_the_key_covers_the_graph(folder, make, values):
+    assert [run(folder, make(value)) for value in values] == [MISS] * len(values)
+    assert run(folder, make(values[0])) == HIT
+
+
+def test_the_key_covers_the_inputs(folder):
+    x = torch.randn(3, 3)
+    inputs = [x, x.t(), x.double(), x[:2]]
+    assert [run(folder, sine, x) for x in inputs * 2] == [MISS] * 4 + [HIT] * 4
+    sizes = [run(folder, sine, torch.ones(n), dynamic=True) for n in (5, 6, 5)]
+    assert sizes == [MISS, MISS, HIT]
+
+
+def test_the_key_covers_autocast(folder):
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype=dtype):
+            assert run(folder, lambda x: x @ x, torch.eye(2)) == MISS
+
+
+def test_a_hit_keeps_the_guards_that_tracing_made(folder):
+    def fn(x):
+        return x[:6].sin()
+
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled = compile_strict(fn, dynamic=True, cache_dir=folder)
+        with on_xla():
+            for x in (torch.randn(9), torch.randn(4)):
+                assert_close(compiled(x), fn(x))
+
+
+def test_the_key_covers_options_versions_and_flags(folder, monkeypatch):
+    assert run(folder) == MISS
+    assert run(folder, xla_options={"xla_cpu_enable_fast_math": False}) == MISS
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"] + " --xla_cpu_ftz=false")
+    assert run(folder) == MISS
+    monkeypatch.setattr(cache.jaxlib, "__version__", "0.0")
+    monkeypatch.setattr(cache, "_installation", cache._installation.__wrapped__)
+    assert [run(folder), run(folder)] == [MISS, HIT]
+
+
+def test_the_key_covers_converters(folder, monkeypatch):
+    run(folder)
+    monkeypatch.setattr(TABLE, "custom", {})
+    for n in (1, 2):
+        torch2xla.register_converter(torch.ops.aten.sin.default)(lambda ctx, x, n=n: x + n)
+        torch.compiler.reset()
+        with on_xla():
+            assert compile_strict(sine, cache_dir=folder)(torch.arange(4.0))[0] == 2 * n
+    TABLE.custom.clear()
+    assert run(folder) == HIT
+
+
+def test_the_key_covers_a_users_backward(folder):
+    for factor in (2, 3):
+
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x + 1
+
+            @staticmethod
+            def backward(ctx, grad, factor=factor):
+                return grad * factor
+
+        torch.compiler.reset()
+        x = torch.ones(2, requires_grad=True)
+        with on_xla():
+            compile_strict(lambda x, f: f.apply(x), cache_dir=folder)(x, Scaled).sum().backward()
+        assert x.grad.eq(factor).all()
+
+
+def flip_a_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda d: d[: len(d) // 2], lambda d: b"", flip_a_bit])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(folder, damage):
+    run(folder)
+    for path in entries(folder):
+        path.write_bytes(damage(path.read_bytes()))
+    assert [run(folder), run(folder)] == [MISS, HIT]
+
+
+def test_a_stored_graph_that_still_unpickles_after_damage_is_not_used(folder):
+    run(folder)
+    damaged = [path for path in entries(folder) if b"aten.sin.default" in path.read_bytes()]
+    for path in damaged:
+        path.write_bytes(path.read_bytes().replace(b"aten.sin.default", b"aten.cos.default"))
+    assert damaged and sum(run(folder)) == 1
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_a_read_only_or_full_folder_is_still_read(folder, monkeypatch, code):
+    """Permissions do not bind root, so the errors are made where files are opened."""
+    run(folder)
+
+    def refusing(real):
+        def guarded(path, mode="r", *args, **kwargs):
+            writes = mode & (os.O_WRONLY | os.O_RDWR) if isinstance(mode, int) else "r" not in mode
+            if writes and str(path).startswith(str(folder)):
+                raise OSError(code, os.strerror(code))
+            return real(path, mode, *args, **kwargs)
+
+        return guarded
+
+    before = entries(folder)
+    monkeypatch.setattr(os, "open", refusing(os.open))
+    monkeypatch.setattr(Path, "open", refusing(Path.open))
+    assert [run(folder), run(folder, torch.cos), run(folder, torch.cos)] == [HIT, MISS, MISS]
+    assert entries(folder) == before
+
+
+def test_a_full_temporary_folder(folder, monkeypatch):
+    monkeypatch.setattr(cache.tempfile, "tempdir", str(folder / "absent"))
+    assert [run(folder), run(folder)] == [MISS, HIT]
+
+
+def test_a_folder_that_cannot_be_made(folder, caplog):
+    folder.touch()
+    assert run(folder / "inside") == MISS
+    assert "is not used" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["", "xla-programs"])
+def test_a_folder_that_others_can_write_is_not_loaded(folder, part, monkeypatch):
+    run(folder)
+    (folder / part).chmod(0o777)
+    monkeypatch.setattr(aot.serialize, "loads", lambda data: pytest.fail("it was loaded"))
+    with pytest.warns(UserWarning, match="others can write"):
+        assert run(folder) == MISS
+
+
+def test_an_entry_that_others_can_write_is_not_loaded(folder):
+    run(folder)
+    for path in entries(folder / "xla-programs"):
+        path.chmod(0o666)
+    assert run(folder) == MISS
+
+
+def test_the_size_is_bounded_and_the_users_own_files_are_left(folder, monkeypatch):
+    def size():
+        return sum(path.stat().st_size for path in entries(folder))
+
+    run(folder)
+    bound = int(size() * 2.5)
+    monkeypatch.setattr(cache, "MAX_BYTES", bound)
+    (folder / "notes.txt").touch()
+    os.utime(folder / "notes.txt", (0, 0))
+    for fn in (torch.cos, torch.exp, torch.tanh):
+        run(folder, fn)
+        assert size() <= bound
+    assert [run(folder, torch.tanh), run(folder)] == [HIT, MISS]
+    assert (folder / "notes.txt").exists()
