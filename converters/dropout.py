@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
@@ -19,7 +20,25 @@ def keep_mask(ctx: Context, key: Array, shape: Sequence[Any], p: float) -> Array
     """True with probability 1 - p."""
     if p >= 1:
         return jnp.zeros(shape, bool)
-    return jax.random.bits(key, shape, np.uint32) >= np.uint32(min(p * 2**32, 2**32 - 1))
+    return _random_words(ctx, key, shape) >= np.uint32(min(p * 2**32, 2**32 - 1))
+
+
+def _random_words(ctx: Context, key: Array, shape: Sequence[Any]) -> Array:
+    size = math.prod(shape)
+    if ctx.platform != "cpu" or ctx.target.sharded or not isinstance(size, int) or size >= 2**32:
+        return jax.random.bits(key, shape, np.uint32)
+    # On the CPU Threefry costs more than the rest of a layer's elementwise work, and does not
+    # fuse. Hashing each position with both halves of the key takes five multiplies, and does.
+    first, second = jax.random.key_data(key)[:2]
+    words = lax.iota(np.uint32, size) * np.uint32(0x9E3779B9) + first
+    return _avalanche(_avalanche(words) ^ second).reshape(shape)
+
+
+def _avalanche(words: Array) -> Array:
+    """MurmurHash3's finaliser: a bijection in which each input bit flips half the output bits."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        words = lax.mul(words ^ (words >> np.uint32(shift)), np.uint32(factor))
+    return words ^ (words >> np.uint32(16))
 
 
 def keep_scale(p: float) -> float:

@@ -11,9 +11,29 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widened
 from torch2xla.converters.registry import aten, converter
 
+FEW_ROWS = int(__import__('os').environ.get('FEW', 64))
+
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
+    if _is_few_rows_by_weight(ctx, a, b):
+        # The barriers keep XLA from turning the product back round.
+        columns = lax.optimization_barrier(a.T)
+        return lax.optimization_barrier(_contract(b.T, columns)).T
+    return _contract(a, b)
+
+
+def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
+    """On the CPU, XLA repacks the right operand on each call, so that should be the small one."""
+    if ctx.platform != "cpu" or ctx.target.sharded or (a.ndim, b.ndim) != (2, 2):
+        return False
+    if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
+        return False
+    is_transposed = ctx.spec("mat2").stride == (1, b.shape[0])
+    return is_transposed and 1 < a.shape[0] <= min(FEW_ROWS, b.shape[1] // 4)
+
+
+def _contract(a: Array, b: Array) -> Array:
     batch = tuple(range(max(b.ndim - 2, 0)))
     dims = (((a.ndim - 1,), (len(batch),)), (batch, batch))
     return lax.dot_general(a, b, dims, preferred_element_type=widened(a.dtype))
