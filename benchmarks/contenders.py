@@ -23,7 +23,7 @@ class Contender:
     frozen: bool = False
 
     def suits(self, workload: Workload) -> bool:
-        return not (self.frozen and workload.kind == "train")
+        return not (self.frozen and workload.kind != "forward")
 
     def prepare(self, workload: Workload, model: torch.nn.Module, inputs: dict[str, Any]) -> Run:
         """A function that runs the workload once, and gives a tensor to check against eager's."""

@@ -55,8 +55,8 @@ class Correlation:
         def after(window: Any) -> Any:
             # cuDNN wants equal padding on both sides, which serves unless it adds a window.
             spare = window.padding - window.overhang
-            is_exact = isinstance(spare, int) and spare >= window.stride
-            return window.overhang if is_exact else window.padding
+            serves = isinstance(spare, int) and 0 <= spare < window.stride
+            return window.padding if serves else window.overhang
 
         return lax.conv_general_dilated(
             x,

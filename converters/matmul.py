@@ -11,26 +11,28 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widened
 from torch2xla.converters.registry import aten, converter
 
-FEW_ROWS = int(__import__('os').environ.get('FEW', 64))
+# Up to this many rows, the CPU multiplies faster with the weight on the left.
+FEW_ROWS = 64
 
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
-    if _is_few_rows_by_weight(ctx, a, b):
-        # The barriers keep XLA from turning the product back round.
-        columns = lax.optimization_barrier(a.T)
-        return lax.optimization_barrier(_contract(b.T, columns)).T
-    return _contract(a, b)
+    if not _is_few_rows_by_weight(ctx, a, b):
+        return _contract(a, b)
+    if a.shape[0] == 1:  # given `x @ w.T`, XLA would copy the weight to transpose it
+        return _contract(b.T, a[0])[None]
+    # XLA repacks the right operand on each call, so that should be the small one. The barriers
+    # keep it from turning the product back round.
+    return lax.optimization_barrier(_contract(b.T, lax.optimization_barrier(a.T))).T
 
 
 def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
-    """On the CPU, XLA repacks the right operand on each call, so that should be the small one."""
-    if ctx.platform != "cpu" or ctx.target.sharded or (a.ndim, b.ndim) != (2, 2):
+    if ctx.platform != "cpu" or (a.ndim, b.ndim) != (2, 2):
         return False
     if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
         return False
     is_transposed = ctx.spec("mat2").stride == (1, b.shape[0])
-    return is_transposed and 1 < a.shape[0] <= min(FEW_ROWS, b.shape[1] // 4)
+    return is_transposed and 0 < a.shape[0] <= max(1, min(FEW_ROWS, b.shape[1] // 4))
 
 
 def _contract(a: Array, b: Array) -> Array:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from torch import fx
 
 from torch2xla import _torch
-from torch2xla.converters import Target
+from torch2xla.converters import TABLE, Target
+from torch2xla.graph.ops import op_name
+from torch2xla.graph.rewrites import rewrite
 from torch2xla.graph.specialize import specialize
 from torch2xla.graph.symbols import Bindings
 from torch2xla.lowering.support import legalize
@@ -17,4 +19,5 @@ def prepare(
     """A specialised copy of a functional captured graph, which the Walker can run."""
     static = specialize(graph, bindings, rules)
     legalize(static, target)
+    rewrite(static, lambda op: op_name(op) in TABLE.custom)
     return static

@@ -1,0 +1,76 @@
+"""Rewrites of a specialised graph that save XLA a copy. Bypassed nodes are left as dead code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch2xla.graph.ops import arguments
+from torch2xla.graph.spec import spec_of
+
+aten = torch.ops.aten
+
+# Whether a node is a call of one of these ops, with its usual meaning.
+IsCall = Callable[..., bool]
+
+
+def rewrite(graph: fx.Graph, is_overridden: Callable[[Any], bool]) -> None:
+    def is_call(node: Any, *ops: Any) -> bool:
+        return isinstance(node, fx.Node) and node.target in ops and not is_overridden(node.target)
+
+    for node in graph.nodes:
+        if is_call(node, aten.convolution.default):
+            _absorb_padding(node, is_call)
+        elif is_call(node, aten._scaled_dot_product_flash_attention_for_cpu.default):
+            _share_key_heads(node, is_call)
+
+
+def _absorb_padding(conv: fx.Node, is_call: IsCall) -> None:
+    """Zero padding before a convolution, as in "same" layers, becomes the convolution's own.
+
+    Only the leading padding is stated. The converter takes the trailing one from the output's size.
+    """
+    pad: Any = conv.args[0]
+    if not is_call(pad, aten.constant_pad_nd.default) or arguments(conv)["transposed"]:
+        return
+    source, amounts, value = arguments(pad).values()
+    spec, own = spec_of(source), arguments(conv)["padding"]
+    rank = spec.ndim - 2
+    is_plain = all(isinstance(n, int) and n >= 0 for n in amounts) and 0 not in spec.shape
+    if not is_plain or value != 0 or len(amounts) > 2 * rank or len(own) != rank:
+        return
+    leading = [*amounts[::2], *[0] * rank][:rank][::-1]
+    conv.update_arg(0, source)
+    conv.update_arg(4, [a + b for a, b in zip(own, leading, strict=True)])
+
+
+def _share_key_heads(attention: fx.Node, is_call: IsCall) -> None:
+    """Grouped-query models repeat each key head. The converter can share them without a copy."""
+
+    def unrepeated(node: Any) -> fx.Node | None:
+        steps = (
+            (aten._unsafe_view.default, aten.view.default),
+            (aten.clone.default,),
+            (aten.expand.default,),
+            (aten.unsqueeze.default,),
+        )
+        chain = [node]
+        for ops in steps:
+            if not is_call(chain[-1], *ops):
+                return None
+            chain.append(chain[-1].args[0])
+        merged, _, repeated, unsqueezed, source = (spec_of(step).shape for step in chain)
+        if len(source) != 4 or len(repeated) != 5:
+            return None
+        batch, heads, *rest = source
+        expected = [(batch, heads, n, *rest) for n in (1, repeated[2])]
+        is_repeat = [unsqueezed, repeated] == expected
+        return chain[-1] if is_repeat and merged == (batch, heads * repeated[2], *rest) else None
+
+    key, value = map(unrepeated, attention.args[1:3])
+    if key and value and spec_of(key).shape[1] == spec_of(value).shape[1]:
+        attention.update_arg(1, key)
+        attention.update_arg(2, value)
