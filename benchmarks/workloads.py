@@ -216,3 +216,4 @@ GPU_WORKLOADS = _by_name(
         dtype=torch.bfloat16,
     ),
 )
+ALL_WORKLOADS = {**WORKLOADS, **GPU_WORKLOADS}

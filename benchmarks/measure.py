@@ -1,0 +1,80 @@
+"""The measurements of one workload. Each runs in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import resource
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.timing import interleaved, timed
+from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS
+
+# Of the largest output value. Dropout makes training losses agree only roughly.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+TRAINING_TOLERANCE = 2e-2
+
+
+@dataclass(frozen=True)
+class Setup:
+    workload: str
+    device: str
+    pretrained: bool
+    cache_folder: str
+
+    def build(self) -> tuple[Any, Any, Any]:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(self.cache_folder, "inductor")
+        os.environ["XDG_CACHE_HOME"] = self.cache_folder
+        workload = ALL_WORKLOADS[self.workload]
+        return workload, *workload.build(self.device, self.pretrained)
+
+
+def first_call(setup: Setup, contender: str) -> dict[str, float]:
+    """Seconds to the first result, the compiler's imports included, and the peak memory."""
+    built = setup.build()
+    start = time.perf_counter()
+    run = CONTENDERS[contender].prepare(*built)
+    timed(run)
+    seconds = time.perf_counter() - start
+    timed(run)
+    return {"seconds": seconds, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any]:
+    import torch2xla
+
+    torch._dynamo.config.recompile_limit = 64  # the contenders share the model's code
+    runs, outputs = {}, {}
+    for name in contenders:
+        workload, model, inputs = setup.build()
+        runs[name] = CONTENDERS[name].prepare(workload, model, inputs)
+        outputs[name] = runs[name]().clone()
+        for _ in range(2 if workload.kind == "train" or setup.device == "cuda" else 0):
+            runs[name]()
+    if workload.kind == "generate":
+        runs["xla-half"] = partial(runs["xla"], NEW_TOKENS // 2)
+        runs["xla-half"]()
+        runs["read-weights"] = _weight_reader(model)
+    before = torch2xla.stats()
+    results = interleaved(runs, seconds)
+    after = torch2xla.stats()
+    stayed = (after.xla_compiles, after.torch_calls, after.fallback_ops)
+    assert after.xla_calls > before.xla_calls, "nothing ran on XLA"
+    assert stayed == (before.xla_compiles, before.torch_calls, before.fallback_ops), after
+    tolerance = TRAINING_TOLERANCE if workload.kind == "train" else TOLERANCES[workload.dtype]
+    for name, output in outputs.items():
+        expected = outputs["eager"].double()
+        error = ((output.double() - expected).abs().max() / expected.abs().max()).item()
+        results[name].update(error=error, matches=error <= tolerance)
+    return results
+
+
+def _weight_reader(model: torch.nn.Module) -> Any:
+    """Reads as many bytes as the weights hold, as fast as torch can on all its threads."""
+    size = sum(weight.nbytes for weight in model.parameters())
+    return torch.ones(size // 4, device=next(model.parameters()).device).sum

@@ -1,0 +1,129 @@
+"""Benchmark results as Markdown tables and a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.workloads import NEW_TOKENS
+
+Results = dict[str, Any]
+
+TITLES = {
+    "eager": "Eager",
+    "inductor": "Inductor",
+    "inductor-reduce-overhead": "Inductor, reduce-overhead",
+    "xla": "torch2xla",
+    "inductor-frozen": "Inductor, frozen",
+    "xla-frozen": "torch2xla, frozen",
+}
+
+
+def _workloads(results: Results, part: str) -> Results:
+    return {name: result for name, result in results.items() if part in result}
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def speedups(results: Results, frozen: bool = False) -> dict[str, float]:
+    """Our speed over that of Inductor's best mode, both frozen or neither."""
+    ours = "xla-frozen" if frozen else "xla"
+    rivals = ["inductor-frozen"] if frozen else ["inductor", "inductor-reduce-overhead"]
+    steady = {name: result["steady"] for name, result in _workloads(results, "steady").items()}
+    return {
+        name: min(times[rival]["ms"] for rival in rivals if rival in times) / times[ours]["ms"]
+        for name, times in steady.items()
+        if ours in times
+    }
+
+
+def mismatches(results: Results) -> list[str]:
+    return [
+        f"{name}: {contender} differs from eager by {figures['error']:.1e}"
+        for name, result in _workloads(results, "steady").items()
+        for contender, figures in result["steady"].items()
+        if not figures.get("matches", True)
+    ]
+
+
+def _speed_table(results: Results) -> str:
+    workloads = _workloads(results, "steady")
+    columns = [c for c in TITLES if any(c in result["steady"] for result in workloads.values())]
+    ratios = {"vs Inductor": speedups(results), "vs frozen": speedups(results, frozen=True)}
+    ratios = {title: values for title, values in ratios.items() if values}
+
+    def cell(figures: Any) -> str:
+        spread = figures and (figures["high"] - figures["low"]) / 2 / figures["ms"]
+        return f"{figures['ms']:.1f} ±{spread:.0%}" if figures else ""
+
+    rows = [
+        [name, *(cell(result["steady"].get(column)) for column in columns)]
+        + [f"{values[name]:.2f}" if name in values else "" for values in ratios.values()]
+        for name, result in workloads.items()
+    ]
+    means = [f"**{geometric_mean(values.values()):.2f}**" for values in ratios.values()]
+    rows.append(["Geometric mean", *[""] * len(columns), *means])
+    return _table(["Milliseconds", *(TITLES[column] for column in columns), *ratios], rows)
+
+
+def _start_table(results: Results) -> str:
+    rows, ratios = [], []
+    for name, result in _workloads(results, "cold").items():
+        row, own = [name], []
+        for caches in ("cold", "warm"):
+            theirs, ours = (result[caches][c]["seconds"] for c in ("inductor", "xla"))
+            own.append(ours / theirs)
+            row.append(f"{ours:.1f} / {theirs:.1f} = {own[-1]:.2f}")
+        for caches in ("cold", "warm"):
+            eager, ours = result["cold"]["eager"]["peak_mb"], result[caches]["xla"]["peak_mb"]
+            own.append(ours / eager)
+            row.append(f"{ours:.0f} / {eager:.0f} = {own[-1]:.2f}")
+        rows.append(row)
+        ratios.append(own)
+    means = [f"**{geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True)]
+    titles = [f"First call over Inductor's, {caches} (s)" for caches in ("cold", "warm")]
+    titles += [f"Peak memory over eager's, {caches} (MB)" for caches in ("cold", "warm")]
+    return _table(["Workload", *titles], [*rows, ["Geometric mean", *means]]) if rows else ""
+
+
+def _cost_table(results: Results) -> str:
+    costs = []
+    for name, result in _workloads(results, "steady").items():
+        if "read-weights" in (times := result["steady"]):
+            token = (times["xla"]["ms"] - times["xla-half"]["ms"]) / (NEW_TOKENS // 2)
+            title = f"{name}: a token, over reading the weights (ms)"
+            costs.append((title, token, times["read-weights"]["ms"]))
+    if tiny := results.get("tiny-call"):
+        microseconds = [tiny[name]["ms"] * 1e3 for name in ("xla", "aot_eager")]
+        costs.append(("A tiny call, over aot_eager's (µs)", *microseconds))
+    if depth := results.get("depth"):
+        costs.append(("Compiling 48 layers, over 4 (s)", depth["48"], depth["4"]))
+    if mixed := results.get("mixed-lengths"):
+        costs.append(("200 mixed lengths, over eager (s)", mixed["xla"], mixed["eager"]))
+    rows = [[title, f"{ours:.1f} / {base:.1f} = {ours / base:.2f}"] for title, ours, base in costs]
+    return _table(["Cost", "Ratio"], rows) if rows else ""
+
+
+def tables(results: Results) -> str:
+    speed = _speed_table(results) if speedups(results) else ""
+    parts = [speed, _start_table(results), _cost_table(results), *mismatches(results)]
+    return "\n".join(filter(None, parts))
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ratios = dict(sorted(speedups(results).items(), key=lambda item: item[1]))
+    figure = Figure(figsize=(7, 1 + 0.28 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2a7ab0" if ratio >= 1 else "#c8633a" for ratio in ratios.values()]
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt=" %.2f")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("torch2xla's speed over Inductor's (above 1 is faster)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
