@@ -42,7 +42,10 @@ def first_call(setup: Setup, contender: str) -> dict[str, float]:
     timed(run)
     seconds = time.perf_counter() - start
     timed(run)
-    return {"seconds": seconds, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    return {
+        "seconds": seconds,
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
 
 
 def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any]:

@@ -21,7 +21,10 @@ from benchmarks.overheads import OVERHEADS
 from benchmarks.workloads import ALL_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 
 SUITES = {
-    "cpu": ([*WORKLOADS, *OVERHEADS], ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen"]),
+    "cpu": (
+        [*WORKLOADS, *OVERHEADS],
+        ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen"],
+    ),
     "gpu": ([*GPU_WORKLOADS], ["eager", "inductor", "inductor-reduce-overhead", "xla"]),
 }
 _COMPILERS = ["inductor", "xla"]

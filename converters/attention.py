@@ -58,7 +58,7 @@ def _scores(
 
 
 def _in_blocks(ctx: Context, fn: Callable[..., Any], key: Array, *arrays: Array | None) -> Any:
-    """`fn(key, query, ...)`, a few heads at a time if all the scores would not fit a CPU's cache."""
+    """`fn(key, query, ...)`, a few heads at a time if the scores would not fit a CPU's cache."""
     query = arrays[0]
     assert query is not None
     sizes = (*query.shape[:3], key.shape[2])

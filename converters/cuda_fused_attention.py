@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch2xla.converters import _private
+from torch2xla import _jax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 
@@ -19,7 +19,7 @@ _SWALLOWS_SCORES = -(2.0**30)
 
 def has_kernel(ctx: Context) -> bool:
     on_one_gpu = ctx.platform == "cuda" and not ctx.target.sharded
-    return on_one_gpu and _private.check_compute_capability("8.0")
+    return on_one_gpu and _jax.cudnn.check_compute_capability("8.0")
 
 
 def fits_kernel(query: Array, value: Array, has_bias: bool) -> bool:
@@ -57,11 +57,11 @@ def fused_attention(
         shifted = jnp.where(empty, 0, widen(bias) - jnp.where(level, peak, 0))
         bias = cast(jnp.maximum(shifted, _SWALLOWS_SCORES), query.dtype)
         query = jnp.where(level, 0, query)
-    result = _private.cudnn_attention(
+    result = _jax.cudnn.dot_product_attention(
         *(x.swapaxes(1, 2) for x in (query, key, value)),
         bias,
         scale=1 / math.sqrt(query.shape[3]) if scale is None else scale,
-        mask_type=_private.MaskType.CAUSAL if causal else _private.MaskType.NO_MASK,
+        mask_type=_jax.cudnn.MaskType.CAUSAL if causal else _jax.cudnn.MaskType.NO_MASK,
         return_residual=with_logsumexp,
     )
     out, logsumexp = result if with_logsumexp else (result, None)

@@ -19,7 +19,7 @@ Results = tuple[Array | None, ...]
 
 
 def as_results(ctx: Context, *values: Array | None) -> Results:
-    """The values in the node's shapes and dtypes. Those that torch leaves out or empty are dropped."""
+    """The values in the node's shapes and dtypes. Those that torch omits are dropped."""
 
     def fit(value: Array | None, out: Any) -> Array | None:
         if out is None:

@@ -8,9 +8,14 @@ from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters.partial_eval import dce_jaxpr
+from jax._src.xla_bridge import backends_are_initialized as has_started
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 from jaxlib import _jax as native
+
+# The public form of cuDNN's attention rounds the log-sum-exp to 16 bits.
+__all__ = ["cudnn", "has_started"]
 
 # Unlike jax.dlpack.from_dlpack, these keep 64-bit dtypes whatever the user's settings, and take
 # 7 microseconds in place of 110.

@@ -14,7 +14,7 @@ from torch2xla import _torch
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
-from torch2xla.graph.ops import placeholders
+from torch2xla.graph.ops import all_nodes, origins, placeholders
 from torch2xla.graph.spec import describe
 from torch2xla.graph.whole_ops import keep_ops_whole
 from torch2xla.overlap import OverlapCheck, eager_on_overlap, share_storage
@@ -79,7 +79,7 @@ def to_aten(
 
     forward: Any = compiler
     # Inputs that share memory are traced differently, and torch's key does not tell them apart.
-    if disk and all(map(_is_cacheable, _nodes(module))) and not share_storage(example_inputs):
+    if disk and all(map(_is_cacheable, all_nodes(module))) and not share_storage(example_inputs):
         caching = _cached_in(disk, module)
         forward = _torch.SerializableAOTDispatchCompiler(AtenGraph, compiler)
     # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
@@ -106,20 +106,10 @@ def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[None]:
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     ]
-    origins = [(n.meta.get("stack_trace"), _module_paths(n)) for n in _nodes(module)]
     inputs = [describe(node.meta.get("example_value")) for node in placeholders(module.graph)]
-    key = cache_key(module.code, inputs, autocast, origins)
+    key = cache_key(module.code, inputs, autocast, origins(module))
     with disk.folder(key) as folder, _torch.aot_cache(folder, key) if folder else nullcontext():
         yield
-
-
-def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return (node for part in parts for node in part.graph.nodes)
-
-
-def _module_paths(node: fx.Node) -> list[str]:
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
 def _is_cacheable(node: fx.Node) -> bool:

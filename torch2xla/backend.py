@@ -11,7 +11,7 @@ from torch import fx
 from torch2xla import _torch
 from torch2xla.aot import Build, to_aten
 from torch2xla.options import Options, parse_options
-from torch2xla.runtime import _private, fallback, memory, weights
+from torch2xla.runtime import fallback, memory, weights
 from torch2xla.runtime.cache import DiskCache
 from torch2xla.runtime.executor import CompiledGraph
 from torch2xla.runtime.freeze import FrozenGraph, frozen_inputs
@@ -45,7 +45,7 @@ def compile_dynamo_graph(
         names = weights.weight_names(module, example_inputs, options, placement)
         run = to_aten(module, example_inputs, build, DiskCache.open(options))
         run = weights.on_device(run, names, placement, checks_batch=not options.disposable_state)
-        needs_torch = options.verify or _private.ends_in_graph_break(module)
+        needs_torch = options.verify or _torch.ends_in_graph_break(module)
         return weights.after_fetching(run, everything=True) if needs_torch else run
     if options.freeze:
         build = partial(FrozenGraph, weights=frozen_inputs(module, example_inputs), build=build)

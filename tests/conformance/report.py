@@ -9,7 +9,7 @@ from tests.conformance.plan import MODULE_SAMPLES, OP_CHECKS, OP_SAMPLES, is_mod
 _INTRODUCTION = """\
 # Operators
 
-<!-- Written by `python -m tests.conformance --docs`. Edit tests/conformance/report.py, not this. -->
+<!-- Written by `python -m tests.conformance --docs`. Edit tests/conformance/report.py. -->
 
 How much of PyTorch runs on XLA, measured with PyTorch's own test databases, `op_db` and
 `module_db`, on torch {torch} and jax {jax} on a CPU. An op that cannot run on XLA runs in

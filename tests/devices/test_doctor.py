@@ -34,8 +34,8 @@ def test_a_gpu_that_only_torch_sees(two_cpus, monkeypatch, capsys):
 def test_importing_does_not_start_jax():
     """Else JAX would take the GPU's memory, and jax.distributed.initialize would be too late."""
     code = (
-        "import torch2xla.doctor, torch2xla.training, torch2xla.runtime._private as p\n"
+        "import torch2xla.doctor, torch2xla.training, torch2xla._jax as p\n"
         "torch2xla.converters.TABLE.find('aten.add.Tensor')\n"
-        "assert not p.jax_has_started()"
+        "assert not p.has_started()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

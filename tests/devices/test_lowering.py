@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
+from torch2xla._torch.training import one_time_logging_skipped
 from torch2xla.aot import to_aten
 from torch2xla.converters import Target
 from torch2xla.graph.ops import outputs, placeholders
@@ -14,7 +15,6 @@ from torch2xla.graph.spec import map_specs, spec_of
 from torch2xla.lowering.prepare import prepare
 from torch2xla.runtime.executable import SEED, Signature, _Tracer, stored
 from torch2xla.runtime.executor import _Support
-from torch2xla.training._private import one_time_logging_skipped
 
 ALL = {**WORKLOADS, **GPU_WORKLOADS}
 QUICK = ("gpt-train",)

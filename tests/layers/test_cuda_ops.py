@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.layers.parity import assert_parity, compiled, outputs_and_gradients, randn
-from torch2xla.converters import _private, cuda_fused_attention
+from torch2xla import _jax
+from torch2xla.converters import cuda_fused_attention
 
 aten = torch.ops.aten
 
@@ -126,7 +127,7 @@ def test_fused_kernel_never_sees_a_row_it_would_turn_to_nan(monkeypatch):
         return (out, jax.nn.logsumexp(scores * math.log(2), -1)) if return_residual else out
 
     monkeypatch.setattr(cuda_fused_attention, "has_kernel", lambda ctx: True)
-    monkeypatch.setattr(_private, "cudnn_attention", kernel)
+    monkeypatch.setattr(_jax.cudnn, "dot_product_attention", kernel)
     bias = bias_with_empty_row(4, 6, torch.bfloat16)
     bias[1, :, 2] = torch.finfo(torch.bfloat16).min
     # The row with the lowest finite bias is padding, whose gradient no loss would ask for.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla.diagnostics._private import pytree
+from torch2xla._torch import pytree
 
 # The share of a value, or of a typical value, by which one op's results may differ.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-5}

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch2xla import backend, errors
-from torch2xla.diagnostics import _private, untouched
+from torch2xla._torch import dynamo, pytree
+from torch2xla.diagnostics import untouched
 from torch2xla.diagnostics.programs import program_reports
 from torch2xla.diagnostics.report import Fallback, GraphBreak, GraphReport, Report
 from torch2xla.graph.ops import op_name, placeholders, where
@@ -52,7 +53,7 @@ def explain(
     with (
         warnings.catch_warnings(action="ignore", category=errors.FallbackWarning),
         recorder.undo.around(modules),
-        _private.graph_breaks() as breaks,
+        dynamo.graph_breaks() as breaks,
     ):
         try:
             result = Entry(call, settings, recorder.compile)(target, args, kwargs)
@@ -99,12 +100,12 @@ class _Recorder:
             return passes[-1]
 
         self.graphs.append(passes)
-        self.files |= _private.traced_files()
+        self.files |= dynamo.traced_files()
         self.tracked.update({id(t): t for t in inputs if getattr(t, "requires_grad", False)})
         return backend.compile_dynamo_graph(module, inputs, options, build)
 
     def run_backward(self, result: Any) -> None:
-        leaves = _private.pytree.tree_leaves(result)
+        leaves = pytree.tree_leaves(result)
         outputs = [t for t in leaves if isinstance(t, Tensor) and t.grad_fn is not None]
         has_run = any(part.calls for passes in self.graphs for part in passes[1:])
         if outputs and self.tracked and not has_run:

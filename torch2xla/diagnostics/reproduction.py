@@ -13,7 +13,6 @@ from torch import Tensor, fx
 
 from torch2xla import _torch
 from torch2xla.converters import TABLE
-from torch2xla.diagnostics import _private
 from torch2xla.diagnostics.comparison import tolerance
 from torch2xla.diagnostics.sources import Sources
 from torch2xla.graph import serialize
@@ -85,7 +84,7 @@ def for_op(
         fake = (
             f'torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: {blank}, saved["result"])'
         )
-        name, signature = _private.schema(node.target)
+        name, signature = _torch.schema(node.target)
         preamble = _STAND_IN.format(name=name, signature=signature, fake=fake)
     expected = result[index] if is_tuple else result
     pick = (f"[{index}]" if is_tuple else "") + (".clone()" if node.target.is_view else "")

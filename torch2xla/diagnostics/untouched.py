@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch2xla import _torch
-from torch2xla.diagnostics._private import pytree
+from torch2xla._torch import pytree
 from torch2xla.graph.ops import placeholders
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trees import is_cache

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, fx
 
 from torch2xla import _torch
+from torch2xla._torch import pytree
 from torch2xla.converters import TABLE
 from torch2xla.diagnostics import comparison, reproduction
-from torch2xla.diagnostics._private import pytree
 from torch2xla.diagnostics.untouched import same_random_state, written_inputs
 from torch2xla.errors import Error, explain
 from torch2xla.graph.ops import (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -91,3 +91,17 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 def where(node: fx.Node) -> str | None:
     return user_line(node.meta.get("stack_trace"))
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The nodes of a Dynamo graph and of its control-flow bodies."""
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return (node for part in parts for node in part.graph.nodes)
+
+
+def origins(module: fx.GraphModule) -> list[Any]:
+    """The user's lines and module paths behind a Dynamo graph. Messages quote them."""
+    return [
+        (node.stack_trace, [path for path, _ in node.meta.get("nn_module_stack", {}).values()])
+        for node in all_nodes(module)
+    ]

@@ -165,7 +165,9 @@ class _Splitter:
                 raise UnsupportedError(explain(cause, where(self.graph.output_node()), remedy))
             node, read, args = self.definitions[symbol]
             source = self.outer[node]
-            self.outer[symbol] = self.result.graph.call_function(_read, (read.__name__, source, *args))
+            self.outer[symbol] = self.result.graph.call_function(
+                _read, (read.__name__, source, *args)
+            )
         return self.outer[symbol]
 
     def _emit_segment(self, nodes: list[fx.Node], writes: list[fx.Node]) -> None:
@@ -218,7 +220,9 @@ class _Splitter:
                 pending += node.all_input_nodes
         return [node for node in self.graph.nodes if node in found]
 
-    def _is_needed_outside(self, node: fx.Node, members: set[fx.Node], writes: set[fx.Node]) -> bool:
+    def _is_needed_outside(
+        self, node: fx.Node, members: set[fx.Node], writes: set[fx.Node]
+    ) -> bool:
         if isinstance(spec_of(node), tuple):
             return False
         pending = list(node.users)

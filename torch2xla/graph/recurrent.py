@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla.graph._private import transforms_active
+from torch2xla._torch import transforms_active
 
 
 def _layer_in_torch(

@@ -59,7 +59,9 @@ def isolate(node: fx.Node) -> fx.Graph:
     graph = fx.Graph()
 
     def declare(source: fx.Node) -> fx.Node:
-        copy = graph.node_copy(source) if source.op == "get_attr" else graph.placeholder(source.name)
+        copy = (
+            graph.node_copy(source) if source.op == "get_attr" else graph.placeholder(source.name)
+        )
         copy.meta = dict(source.meta)
         return copy
 

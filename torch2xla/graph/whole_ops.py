@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
+from torch2xla._torch import no_python_dispatcher, pytree
 from torch2xla.graph import recurrent
-from torch2xla.graph._private import no_python_dispatcher
 
 
 def interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:

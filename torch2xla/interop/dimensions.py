@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from torch2xla import _torch
+from torch2xla._torch import exporting, pytree
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.ops import placeholders
-from torch2xla.interop import _private
 from torch2xla.interop.observer import WholeOps
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import explained
@@ -47,14 +47,14 @@ class Dimensions:
 def dimensions(snapshot: Snapshot, args: Any, kwargs: Any, dynamic_shapes: Any) -> Dimensions:
     """Lets torch.export check that the model really takes every size that was asked for."""
     # torch.export would take a tensor that is passed twice for one input.
-    args, kwargs = _private.pytree.tree_map_only(Tensor, _distinct, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, _distinct, (args, kwargs))
     with explained(), snapshot.installed(snapshot.modes), WholeOps():
         snapshot.model.register_forward_hook(lambda _, __, result: split(plain(result))[0])
         try:
             program = torch.export.export(
                 snapshot.model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
             )
-        except _private.UserError as error:
+        except exporting.UserError as error:
             cause = "dynamic_shapes does not fit this model and these examples."
             raise Error(explain(cause, user_line(), str(error).strip())) from None
     inputs = placeholders(program.graph)[-program.call_spec.in_spec.num_leaves :]
@@ -86,5 +86,5 @@ def _distinct(tensor: Tensor) -> Tensor:
 
 def _name(fake: Tensor, symbol: sympy.Symbol) -> str:
     """The name of the symbol's Dim, which JAX's errors then use."""
-    name = _private.dimension_name(fake, symbol)
+    name = exporting.dimension_name(fake, symbol)
     return name if name and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else str(symbol)

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array, lax
 from torch import nn
 
+from torch2xla._torch import exporting
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.interop import _private
 from torch2xla.interop.arrays import to_array, to_tensor
 from torch2xla.interop.jax_function import ModelFunction, checked_key
 from torch2xla.module import unwrap
@@ -31,13 +31,13 @@ class Part(nnx.Module):
         made[id(module)] = self
         # The attribute that Flax's train() and eval() set.
         self.deterministic = not module.training
-        state = {**_private.own_parameters(module), **_private.own_buffers(module)}
+        state = {**exporting.own_parameters(module), **exporting.own_buffers(module)}
         for name, tensor in state.items():
             if tensor is not None:
                 if id(tensor) not in made:
                     made[id(tensor)] = _variable_type(module, name)(to_array(tensor, name))
                 self._add(name, made[id(tensor)])
-        for name, child in _private.own_children(module).items():
+        for name, child in exporting.own_children(module).items():
             self._add(name, made[id(child)] if id(child) in made else _part(child, made))
 
     def _add(self, name: str, value: Any) -> None:
@@ -72,15 +72,15 @@ class NumberedPart(Part):
 
 
 def _part(module: nn.Module, made: dict[int, Any]) -> Part:
-    tables = _private.own_parameters, _private.own_buffers, _private.own_children
+    tables = exporting.own_parameters, exporting.own_buffers, exporting.own_children
     names = [name for table in tables for name in table(module)]
     return (NumberedPart if names and all(map(str.isdigit, names)) else Part)(module, made)
 
 
 def _variable_type(module: nn.Module, name: str) -> Any:
-    if name not in _private.own_parameters(module):
+    if name not in exporting.own_parameters(module):
         return nnx.BatchStat
-    return nnx.Param if _private.own_parameters(module)[name].requires_grad else Frozen
+    return nnx.Param if exporting.own_parameters(module)[name].requires_grad else Frozen
 
 
 class TorchModel(Part):

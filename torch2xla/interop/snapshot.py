@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch2xla._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
-from torch2xla.interop import _private
 from torch2xla.module import unwrap
 from torch2xla.runtime.residence import fetch_weights
 
@@ -70,7 +70,7 @@ class Snapshot:
     def substitute(self, replacements: Mapping[int, Tensor]) -> None:
         """Replaces the installed parameters and buffers, found by their ids, so ties hold."""
         for module in self.modules.values():
-            for table in (_private.own_parameters(module), _private.own_buffers(module)):
+            for table in (exporting.own_parameters(module), exporting.own_buffers(module)):
                 table.update({key: replacements.get(id(t), t) for key, t in table.items()})
 
     def _set(self, attributes: list[dict[str, Any]]) -> None:

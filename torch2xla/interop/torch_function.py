@@ -16,8 +16,9 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from torch2xla._torch import pytree
+from torch2xla._torch.exporting import nonstrict_trace
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.interop._private import nonstrict_trace, pytree
 from torch2xla.interop.arrays import to_tensor
 from torch2xla.interop.jax_op import Kernel
 from torch2xla.interop.trees import CONSTANTS, Structure, split

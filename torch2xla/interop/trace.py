@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch2xla import _torch
+from torch2xla._torch import exporting
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
 from torch2xla.errors import Error, UnsupportedError, explain, user_line
@@ -22,7 +23,6 @@ from torch2xla.graph.capture import capture
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
-from torch2xla.interop import _private
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
@@ -84,9 +84,9 @@ def trace(
         with fake_mode:
             fakes = [spec.empty() for spec in specs]
         fakes[len(call.specs) - len(symbolic_arguments) : len(call.specs)] = symbolic_arguments
-        with fake_mode, _private.as_compiler(fake_mode), torch.enable_grad():
+        with fake_mode, exporting.as_compiler(fake_mode), torch.enable_grad():
             # With no table at all, make_fx would turn each detach into an alias.
-            module = make_fx(_private.functionalized(run), decompositions or {})(*fakes)
+            module = make_fx(exporting.functionalized(run), decompositions or {})(*fakes)
     graph = capture(module)
     _finish(graph, symbols_of(tuple(map(spec_of, placeholders(graph)))))
 
@@ -114,9 +114,9 @@ class _Run:
         parameters, arguments = inputs[: len(snapshot.parameters)], inputs[len(originals) :]
         for tensor in (*parameters, *arguments):
             tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
-        hooked = [p for p in zip(originals, parameters, strict=False) if _private.has_hooks(p[0])]
+        hooked = [p for p in zip(originals, parameters, strict=False) if exporting.has_hooks(p[0])]
         for original, parameter in hooked:
-            _private.copy_hooks(original, parameter)
+            exporting.copy_hooks(original, parameter)
         replacements = dict(zip(map(id, originals), inputs, strict=False))
         snapshot.substitute(replacements)
         versions = list(map(_torch.version, parameters))
@@ -161,7 +161,7 @@ def explained() -> Iterator[None]:
         raise
     except Exception as error:
         line = user_line("".join(traceback.format_tb(error.__traceback__)))
-        if isinstance(error, _private.DATA_DEPENDENT_ERRORS):
+        if isinstance(error, exporting.DATA_DEPENDENT_ERRORS):
             cause = "The model's control flow is data-dependent: Python reads a tensor's value."
             remedy = (
                 "Use torch.where or torch.cond. "

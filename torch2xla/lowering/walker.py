@@ -99,9 +99,7 @@ class Walker:
             key = jax.random.fold_in(key, fold)
         return key
 
-    def check(
-        self, ok: Array, error: type[Exception], message: str, node: fx.Node
-    ) -> None:
+    def check(self, ok: Array, error: type[Exception], message: str, node: fx.Node) -> None:
         code = len(self.checks)
         self.checks.append(Check(error, message, node.meta.get("stack_trace")))
         self.report(lax.select(jnp.all(ok), np.int32(NO_FAILURE), np.int32(code)))

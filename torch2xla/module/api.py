@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from torch2xla._torch.dynamo import OptimizedModule
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.module._private import OptimizedModule
 from torch2xla.module.compiler import Compiler
 from torch2xla.module.function import WrappedFunction
 from torch2xla.module.settings import Settings

@@ -14,8 +14,9 @@ from typing import Any
 from torch import fx
 
 from torch2xla import _torch, backend, counters
-from torch2xla.module import _private
-from torch2xla.module._private import GLOBAL_HOOKS
+from torch2xla._torch import dynamo
+from torch2xla._torch.dynamo import GLOBAL_HOOKS
+from torch2xla.graph.ops import all_nodes
 from torch2xla.module.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.module.settings import Settings
 from torch2xla.options import Options
@@ -69,7 +70,7 @@ class Entry:
         run = self._for_global_hooks() if any(GLOBAL_HOOKS) else self._plain
         while True:
             try:
-                if _private.stance().endswith("then_compile"):
+                if dynamo.stance().endswith("then_compile"):
                     with tracing_settings():  # these stances bring a callback of their own
                         return run(*args)
                 return run(*args)
@@ -99,9 +100,7 @@ class Entry:
             compiled=self._compiled,
             strict=settings.options.strict,
         )
-        decorate = _private.dynamo_decorator(
-            xla_jax, settings.fullgraph, settings.dynamic, callback
-        )
+        decorate = dynamo.dynamo_decorator(xla_jax, settings.fullgraph, settings.dynamic, callback)
         return decorate(self._function)
 
 
@@ -112,16 +111,15 @@ def _with_own_code(template: Any) -> FunctionType:
 
 
 def _forget_serial_numbers(module: fx.GraphModule) -> None:
-    """Stack traces are part of the disk cache's key, which must not depend on the order of wraps."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
+    """Stack traces are in the disk cache's key, which must not depend on the order of wraps."""
+    for node in all_nodes(module):
         if node.stack_trace:
             node.stack_trace = _NUMBERED_FILE.sub("<torch2xla.wrap>", node.stack_trace)
 
 
 def _discard_graphs(compiled: list[Any]) -> None:
     while compiled:
-        _private.discard_graph(compiled.pop())
+        dynamo.discard_graph(compiled.pop())
 
 
 def call(callee: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 
 from torch2xla import _torch
+from torch2xla._torch import dynamo
 from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
 from torch2xla.lowering.support import remedy_for
-from torch2xla.module import _private
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
 RECOMPILE_LIMIT = 64
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_TORCH2XLA = os.path.dirname(_torch.__file__) + os.sep
+_TORCH2XLA = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BUILT_IN_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
 _QUANTIZED_LAYERS = os.path.join(_TORCH, "ao", "nn", "quantized", "")
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -34,7 +34,7 @@ class CompiledMeanwhile(BaseException):
 
 
 def tracing_settings(graphs_of_others: int = 0) -> AbstractContextManager[Any]:
-    config = _private.config
+    config = dynamo.config
     return config.patch(
         allow_rnn=True,
         skip_nnmodule_hook_guards=False,  # else a module's first hook would go unnoticed
@@ -43,7 +43,7 @@ def tracing_settings(graphs_of_others: int = 0) -> AbstractContextManager[Any]:
     )
 
 
-class FrameCompiler(_private.CatchErrorsWrapper):
+class FrameCompiler(dynamo.CatchErrorsWrapper):
     def __init__(
         self, convert: Any, hooks: Any, entry: CodeType, compiled: list[Any], strict: bool
     ) -> None:
@@ -55,13 +55,13 @@ class FrameCompiler(_private.CatchErrorsWrapper):
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code, compiles_before = frame.f_code, self._compiles
-        with _private.compile_lock:
+        with dynamo.compile_lock:
             raced = self._compiles != compiles_before
             if raced and code is self._entry:
                 raise CompiledMeanwhile
-            with tracing_settings(max(_private.graph_count(code) - self._distinct[code], 0)):
+            with tracing_settings(max(dynamo.graph_count(code) - self._distinct[code], 0)):
                 if _is_built_in_layer(frame):
-                    result = _private.convert_unfiltered(self, frame, cache_entry, frame_state)
+                    result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
                 else:
                     result = super().__call__(frame, cache_entry, frame_state)
             if result.guarded_code is not None:
@@ -80,7 +80,7 @@ class FrameCompiler(_private.CatchErrorsWrapper):
 
 
 def _kind_that_dynamo_skips(frame: Any) -> str | None:
-    """Dynamo says nothing when it leaves a frame in eager for one of these, and calls no backend."""
+    """Dynamo silently leaves a frame in eager for one of these, and calls no backend."""
     code, arguments = frame.f_code, dict(frame.f_locals)
     if code.co_filename.startswith(_TORCH):
         is_layer = code.co_name == "forward" and code.co_filename.startswith(_QUANTIZED_LAYERS)
@@ -106,5 +106,5 @@ def _is_built_in_layer(frame: Any) -> bool:
     return (
         isinstance(layer, torch.nn.Module)
         and next(layer.parameters(), None) is not None
-        and not (_private.config.disable or _torch.observing_mode_active())
+        and not (dynamo.config.disable or _torch.observing_mode_active())
     )

@@ -83,7 +83,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Executable:
-    """Takes the inputs in memory order and a seed. Gives the writes, the results and a failure code.
+    """Takes inputs in memory order and a seed. Gives the writes, the results and a failure code.
 
     The failure code is there only if there are `checks`.
     """

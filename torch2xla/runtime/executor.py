@@ -22,7 +22,7 @@ from torch2xla.graph.spec import spec_of, tensor_specs
 from torch2xla.graph.symbols import bind, symbols_of
 from torch2xla.lowering import support
 from torch2xla.options import Options
-from torch2xla.runtime import _private, boundary, jax_settings, processes, residence
+from torch2xla.runtime import boundary, jax_settings, processes, residence
 from torch2xla.runtime.devices import home_device, target_for
 from torch2xla.runtime.fallback import report_fallbacks
 from torch2xla.runtime.placement import placement_for
@@ -43,7 +43,7 @@ class Plan:
 
 
 class CompiledGraph:
-    """Runs a captured graph. Inputs are written by trailing `copy_` nodes, as AOTAutograd has it."""
+    """Runs a captured graph. Inputs are written by trailing `copy_` nodes, as in AOTAutograd."""
 
     def __init__(self, graph: fx.Graph, options: Options) -> None:
         self.graph, self.options = graph, options
@@ -64,9 +64,9 @@ class CompiledGraph:
                 plan = self._make_plan(args)
             if plan.fallback_ops:
                 counters.count_fallbacks(plan.fallback_ops)
-            if _private.dispatch_mode_count() or jax_settings.are_unusual():
+            if _torch.dispatch_mode_count() or jax_settings.are_unusual():
                 # AOTAutograd's first-call mode refuses our own ops on a tensor subclass.
-                with _private.no_dispatch_modes(), jax_settings.usual():
+                with _torch.no_dispatch_modes(), jax_settings.usual():
                     return plan.run(*args)
             return plan.run(*args)
 

@@ -7,8 +7,8 @@ import signal
 import threading
 from typing import Any
 
+from torch2xla import _jax
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.runtime import _private
 
 # JAX had started before this process was forked, so any call into it may hang.
 is_forked_child = False
@@ -21,7 +21,7 @@ def _note_fork() -> None:
 
 def _before_fork() -> None:
     global _jax_had_started
-    _jax_had_started = is_forked_child or _private.jax_has_started()
+    _jax_had_started = is_forked_child or _jax.has_started()
 
 
 _jax_had_started = False

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from jax import Array
 
-from torch2xla import counters
+from torch2xla import _torch, counters
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.lowering.walker import summary
-from torch2xla.runtime import _private, memory
+from torch2xla.runtime import memory
 from torch2xla.runtime.executable import Executable, Signature, stored
 from torch2xla.runtime.layouts import check_matches, is_dense, spread
 from torch2xla.runtime.processes import Commit
@@ -110,7 +110,7 @@ class Program:
         if self.executable.checks and self.executable.precheck is None:
             if self._asserts_on_device:
                 is_ok = memory.to_tensor(outputs[-1], self._device) == NO_FAILURE
-                _private.assert_on_device(is_ok, _DEVICE_ASSERTION)
+                _torch.assert_on_device(is_ok, _DEVICE_ASSERTION)
             else:
                 self._raise_for(outputs[-1])
         return outputs

@@ -15,7 +15,7 @@ from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.lowering.walker import summary
-from torch2xla.runtime import _private, residence, transfer
+from torch2xla.runtime import residence, transfer
 from torch2xla.runtime.executable import Executable, Layout, Signature
 from torch2xla.runtime.layouts import check_matches, is_dense, spread
 from torch2xla.runtime.placement import Placement
@@ -97,7 +97,7 @@ class RemoteProgram:
             for i in range(writes):
                 self._commit(tensors[i], self._orders[i], residents[i], outputs[i])
             # Such a hook would read a saved activation in PyTorch.
-            may_keep = not _private.saved_tensor_hooks_active()
+            may_keep = not _torch.saved_tensor_hooks_active()
             results = zip(self.signature.results, outputs[writes:], self._kept, strict=False)
             return [_result(spec, array, kept and may_keep) for spec, array, kept in results]
 
@@ -161,7 +161,7 @@ class RemoteProgram:
             siblings = [
                 other for other in residence.residents(tensor).values() if other is not resident
             ]
-            # Weights in one flat buffer share a version count, so a write to one looks like an edit.
+            # Weights in one flat buffer share a version count, so each write looks like an edit.
             stays = not any(other.may_run_ahead for other in siblings)
         if stays:
             torch.autograd.graph.increment_version(tensor)

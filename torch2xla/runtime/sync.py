@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch2xla import _torch
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.runtime import _private, residence
+from torch2xla.runtime import residence
 
 
 def sync(model_or_optimizer: nn.Module | torch.optim.Optimizer) -> None:
@@ -55,11 +56,11 @@ def fetch_before_use(model: nn.Module, optimizer: torch.optim.Optimizer) -> None
     hook = FetchHook()
     for module in model.modules():
         has_weights = any(True for _ in module.parameters()) or any(True for _ in module.buffers())
-        if has_weights and not _private.has_forward_pre_hook(module, FetchHook):
+        if has_weights and not _torch.has_forward_pre_hook(module, FetchHook):
             module.register_forward_pre_hook(hook)
             module.register_state_dict_pre_hook(hook)
             module.register_load_state_dict_pre_hook(_fetch_before_loading)
-    if not _private.has_step_pre_hook(optimizer, FetchHook):
+    if not _torch.has_step_pre_hook(optimizer, FetchHook):
         optimizer.register_step_pre_hook(hook)
         optimizer.register_state_dict_pre_hook(hook)
 

@@ -16,7 +16,7 @@ from torch2xla import _torch
 from torch2xla.graph.capture import dotted_name
 from torch2xla.graph.spec import describe
 from torch2xla.options import Options
-from torch2xla.runtime import _private, residence
+from torch2xla.runtime import residence
 from torch2xla.runtime.devices import home_device
 from torch2xla.runtime.placement import Placement, placement_for
 
@@ -84,7 +84,7 @@ def _is_part_of_more(model: nn.Module) -> bool:
 def _modules_in(sources: Iterable[str]) -> Iterator[nn.Module]:
     for root in {_INTO_MODULE.split(source)[0] for source in sources}:
         with suppress(NameError, KeyError):  # a source that goes through Dynamo's own helpers
-            if isinstance(value := _private.evaluate_source(root), nn.Module):
+            if isinstance(value := _torch.evaluate_source(root), nn.Module):
                 yield value
 
 

@@ -12,13 +12,13 @@ import torch
 from jax.experimental import multihost_utils
 from torch import Tensor, nn
 
+from torch2xla._torch import pytree
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.options import Options
 from torch2xla.runtime import residence, transfer
 from torch2xla.runtime.placement import Placement
 from torch2xla.runtime.sync import fetch_before_use
 from torch2xla.runtime.weights import declare
-from torch2xla.training import _private
 
 
 class Residency:
@@ -44,8 +44,8 @@ class Residency:
         if rules is None:
             return arguments
         if self.placement.spans_processes:
-            arguments = _private.tree_map_only(Tensor, self._joined, _plain(arguments))
-        leaves = _private.tree_leaves(_plain(arguments))
+            arguments = pytree.tree_map_only(Tensor, self._joined, _plain(arguments))
+        leaves = pytree.tree_leaves(_plain(arguments))
         rules.check_batch(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
         return arguments
 
@@ -96,7 +96,7 @@ class Residency:
 
 def _plain(arguments: Any) -> Any:
     """Opens mappings that pytrees do not, such as a tokenizer's output."""
-    return _private.tree_map_only(UserDict, lambda mapping: _plain(dict(mapping)), arguments)
+    return pytree.tree_map_only(UserDict, lambda mapping: _plain(dict(mapping)), arguments)
 
 
 def _check_same_everywhere(model: nn.Module) -> None:
@@ -107,5 +107,5 @@ def _check_same_everywhere(model: nn.Module) -> None:
         checksum = zlib.crc32(transfer.to_numpy(param).reshape(-1).view(np.uint8).data, checksum)
     if len(np.unique(multihost_utils.process_allgather(np.uint32(checksum)))) > 1:
         cause = "The processes of this mesh have different weights."
-        remedy = "Call torch.manual_seed with one seed before building the model, or load one checkpoint."
+        remedy = "Set one torch.manual_seed before building the model, or load one checkpoint."
         raise Error(explain(cause, user_line(), remedy))

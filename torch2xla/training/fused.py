@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torch2xla import _torch
+from torch2xla._torch import training
 from torch2xla.backend import build_graph
 from torch2xla.options import Options
 from torch2xla.runtime import residence
-from torch2xla.training import _private
 from torch2xla.training.assembly import Assembly
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
@@ -33,7 +33,7 @@ class FusedStep:
 
     def __call__(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
         """Takes the step, and gives the outputs of Dynamo's graph."""
-        with _torch.no_torch_function(), torch.no_grad(), _private.no_autocast():
+        with _torch.no_torch_function(), torch.no_grad(), training.no_autocast():
             return self._run(loss, loss_inputs)
 
     def _run(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
@@ -97,7 +97,7 @@ def _reached(loss: LossGraph, inputs: Sequence[Any], params: dict[int, Tensor]) 
             raise CannotFuse("an input has an autograd history from outside loss_fn")
         if id(tensor) not in params:
             continue
-        if _private.has_gradient_hooks(tensor):
+        if training.has_gradient_hooks(tensor):
             raise CannotFuse("a parameter has a gradient hook")
         reached.add(id(tensor))
     check_trains_something(reached)

@@ -7,7 +7,6 @@ replayed. In place of running the graph that Dynamo found, the backend hands it 
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Sequence, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
+from torch2xla._torch import training
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
@@ -26,12 +26,9 @@ from torch2xla.module.compiler import Entry
 from torch2xla.module.settings import Settings
 from torch2xla.options import Options
 from torch2xla.runtime.cache import DiskCache
-from torch2xla.training import _private
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.loss_cache import key_for
 from torch2xla.training.tracing import Traced, trace_functional
-
-_ENTRY_FRAME = re.compile(r' *File "<torch2xla.*\n')
 
 
 class BadLoss(Error, ValueError):
@@ -115,8 +112,7 @@ def _backend(
     if any(map(_has_sparse_gradient, module.graph.nodes)):
         raise CannotFuse("an embedding has sparse gradients")
     keep_ops_whole(module)
-    _drop_entry_frames(module)
-    fake_mode, fakes = _private.backend_fakes(examples)
+    fake_mode, fakes = training.backend_fakes(examples)
     disk = DiskCache.open(options)
     key = disk and key_for(module, fakes)
     if disk and key and (entry := disk.load(key)):
@@ -139,7 +135,7 @@ def _differentiate(
         with fx.traceback.preserve_node_meta():
             results = PropagateUnbackedSymInts(module).run(*inputs)
         wanted = [i for i, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
-        with _private.no_autocast():
+        with training.no_autocast():
             grads = torch.autograd.grad(
                 results[loss_position], [inputs[i] for i in wanted], allow_unused=True
             )
@@ -150,7 +146,7 @@ def _differentiate(
     with fake_mode, torch.enable_grad():
         joint, written = trace_functional(forward_and_backward, fakes)
         joint.graph.eliminate_dead_code()
-        _private.floats_to_tensors(joint, fake_mode)
+        training.floats_to_tensors(joint, fake_mode)
     return LossGraph(Traced(capture(joint), written), tuple(differentiated))
 
 
@@ -162,11 +158,3 @@ def _has_sparse_gradient(node: fx.Node) -> bool:
         .bind(*node.args, **node.kwargs)
         .arguments.get("sparse", False)
     )
-
-
-def _drop_entry_frames(module: fx.GraphModule) -> None:
-    """Each step's entry point has a file name of its own, which must not reach a cache key."""
-    for part in module.modules():
-        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
-            if node.stack_trace:
-                node.stack_trace = _ENTRY_FRAME.sub("", node.stack_trace)

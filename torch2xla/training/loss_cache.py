@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torch2xla.graph.ops import all_nodes, origins
 from torch2xla.graph.serialize import is_fixed_op
 from torch2xla.graph.spec import describe
 from torch2xla.runtime.cache import cache_key
@@ -25,13 +26,13 @@ def key_for(module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
     parts = list(module.modules())
     if not all(isinstance(part, fx.GraphModule) for part in parts):
         return None
-    nodes = [node for part in parts for node in part.graph.nodes]  # type: ignore[union-attr]
+    nodes = all_nodes(module)
     # Tracing symbolic sizes adds guards, which a hit would leave out.
     if not all(isinstance(fake, Tensor) for fake in fakes) or not all(map(_is_settled, nodes)):
         return None
     return cache_key(
         [part.code for part in parts],
-        [(node.meta.get("stack_trace"), _module_paths(node)) for node in nodes],
+        origins(module),
         [(describe(fake), fake.requires_grad, fake.is_conj()) for fake in fakes],
         _kernel_choices(),
     )
@@ -51,10 +52,6 @@ def _is_settled(node: fx.Node) -> bool:
         and is_fixed_op(node.target)
         and all(isinstance(leaf, _LITERALS) for leaf in leaves)
     )
-
-
-def _module_paths(node: fx.Node) -> list[str]:
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
 def _kernel_choices() -> list[Any]:

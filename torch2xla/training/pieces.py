@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch2xla._torch import pytree, training
 from torch2xla.runtime import residence
 from torch2xla.runtime.processes import Commit
-from torch2xla.training import _private
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
 from torch2xla.training.progress import Progress
 
@@ -31,20 +31,20 @@ def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress:
                 for buffer, before in buffers:
                     buffer.copy_(before)
             raise
-        with torch.no_grad(), _private.no_autocast(), Commit() as commit:
+        with torch.no_grad(), training.no_autocast(), Commit() as commit:
             commit.begin()
             _update(params, progress)
     finally:
         for param, grad in users_grads:
             param.grad = grad
-    return _private.tree_map_only(Tensor, Tensor.detach, result)
+    return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
 
 def _backward(loss: Any, progress: Progress) -> None:
     check_loss(loss)
     params = [param for param in progress.parameters().values() if param.requires_grad]
     check_trains_something(params)
-    with _private.no_autocast():
+    with training.no_autocast():
         (loss / progress.accumulate).backward(inputs=params)
     check_trains_something([param for param in params if param.grad is not None])
 

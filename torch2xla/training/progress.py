@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torch2xla.training import _private
+from torch2xla._torch import training
 
 
 class Progress:
@@ -45,4 +45,4 @@ class Progress:
         else:
             self.pending.update(trained)
             self._calls += 1
-        _private.note_step_taken(self.optimizer)
+        training.note_step_taken(self.optimizer)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from torch2xla._torch import pytree, training
 from torch2xla.errors import Error
 from torch2xla.lowering.walker import summary
-from torch2xla.training import _private
 from torch2xla.training.errors import UntraceableOptimizer
 from torch2xla.training.tape import CannotRecord, Layout, Recorder, Source, Standin, Tape
 
@@ -85,7 +85,7 @@ class Update:
                         device = param.device if self.counters_beside_params else value.device
                         state[key] = value.to(device, copy=True)
         if counters:
-            _private.copy_each(counters, counts)
+            training.copy_each(counters, counts)
         for target, values in self.edits:
             target.update(values)
 
@@ -137,7 +137,7 @@ def _rehearse(
     recorder = Recorder(merge_numbers=units is None)
     try:
         with recorder:
-            _private.bare_step(optimizer)(double)
+            training.bare_step(optimizer)(double)
         outputs: list[Standin] = []
         states = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
         edits = [] if units else _edits(optimizer, double)
@@ -189,7 +189,7 @@ def _is_counter(value: Any) -> bool:
 
 def _state_before(index: int, key: Any, value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return _private.tree_map_only(Tensor, Tensor.clone, value)
+        return pytree.tree_map_only(Tensor, Tensor.clone, value)
     if key in _COUNTERS and _is_counter(value):
         return value.to("cpu", copy=True)
     return Standin(Layout.of(value), Source("state", index, key))
@@ -226,6 +226,6 @@ def _edits(optimizer: optim.Optimizer, double: Any) -> list[tuple[Any, Any]]:
 
 def _refuse_standins_in(value: Any) -> None:
     if not isinstance(value, Tensor) and any(
-        isinstance(leaf, Standin) for leaf in _private.tree_leaves(value)
+        isinstance(leaf, Standin) for leaf in pytree.tree_leaves(value)
     ):
         raise CannotRecord("it keeps a tensor somewhere other than directly in state[parameter]")

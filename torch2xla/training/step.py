@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch2xla._torch import training
 from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, explain, user_line
 from torch2xla.module.api import unwrap
 from torch2xla.module.settings import Settings
@@ -19,7 +20,6 @@ from torch2xla.module.wrapper import Wrapper
 from torch2xla.runtime.processes import Commit
 from torch2xla.runtime.sync import FetchHook
 from torch2xla.runtime.weights import placement_of
-from torch2xla.training import _private
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
@@ -104,7 +104,7 @@ class TrainStep:
                     return self._call_fused(call)
                 except CannotFuse as error:
                     reason = str(error)
-                except _private.GRAPH_BREAKS as error:
+                except training.GRAPH_BREAKS as error:
                     reason, is_graph_break = _describe_break(error), True
             if self._spans_processes:
                 remedy = "On a mesh that spans processes, it has to be."
@@ -124,7 +124,7 @@ class TrainStep:
     def _obstacle(self) -> str | None:
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
             return "DistributedDataParallel exchanges gradients in PyTorch"
-        if any(not isinstance(h, FetchHook) for h in _private.step_hooks(self._progress.optimizer)):
+        if any(not isinstance(h, FetchHook) for h in training.step_hooks(self._progress.optimizer)):
             return "the optimizer has step hooks"
         return None
 
@@ -139,7 +139,7 @@ class TrainStep:
         token = current_runner.set(run)
         try:
             # Ctrl-C waits for the optimizer's counts too.
-            with Commit(), _private.one_time_logging_skipped():
+            with Commit(), training.one_time_logging_skipped():
                 result = self._whole_loss(*call)
         finally:
             current_runner.reset(token)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch2xla.training import _private
+from torch2xla._torch import pytree, training
 
 aten = torch.ops.aten
 
@@ -79,11 +79,11 @@ class Standin(Tensor):
     # Inputs are numbered as they are first used.
     ref: Ref | None
 
-    __torch_function__ = _private.no_torch_function_override  # type: ignore[assignment]
+    __torch_function__ = training.no_torch_function_override  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, layout: Layout, source: Source | None = None) -> Any:
-        self = _private.make_wrapper_subclass(
+        self = training.make_wrapper_subclass(
             cls, layout.shape, layout.stride, dtype=layout.dtype, device=layout.device
         )
         self.layout_, self.source, self.ref = layout, source, None
@@ -97,7 +97,7 @@ class Standin(Tensor):
     data = property(Tensor.detach, lambda self, value: self.detach().copy_(value))  # type: ignore[assignment]
 
 
-class Recorder(_private.TorchDispatchMode):
+class Recorder(training.TorchDispatchMode):
     """Ops on stand-ins are recorded. Ops on real tensors alone, such as a step count, just run."""
 
     def __init__(self, merge_numbers: bool) -> None:
@@ -134,7 +134,7 @@ class Recorder(_private.TorchDispatchMode):
                     self._taken_over.setdefault(_memory_of(tensor), (tensor, standin))
         self._calls.append((op, *_map_call(lambda value: self._record(op, value), args, kwargs)))
         if targets:
-            return (*targets, None)[0 if _private.result_count(op) else -1]
+            return (*targets, None)[0 if training.result_count(op) else -1]
         return self._standins(_result_layouts(op, *_map_call(_described, args, kwargs)))
 
     def _fill(self, op: Any, args: Any, kwargs: Any) -> Standin | None:
@@ -167,7 +167,7 @@ class Recorder(_private.TorchDispatchMode):
         return Ref("number", slot)
 
     def _reads_taken_over(self, args: Any, kwargs: Any) -> bool:
-        tensors = (v for v in _private.tree_leaves((args, kwargs)) if isinstance(v, Tensor))
+        tensors = (v for v in pytree.tree_leaves((args, kwargs)) if isinstance(v, Tensor))
         return any(_memory_of(tensor) in self._taken_over for tensor in tensors)
 
     def _standins(self, layouts: Any) -> Any:
@@ -201,7 +201,7 @@ def _described(value: Any) -> Any:
 def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     if not _NEEDS_VALUES.isdisjoint(op.tags):
         raise CannotRecord(f"its Python code needs the values in a tensor ({op})")
-    written = _private.written_arguments(op)
+    written = training.written_arguments(op)
     if torch.Tag.inplace_view in op.tags or len(written) > 1:
         raise CannotRecord(f"it calls {op}, whose in-place effects cannot be recorded")
     return written
@@ -223,6 +223,6 @@ def _result_layouts(op: Any, args: Any, kwargs: Any) -> Any:
 
     result = op(*map(on_meta, args), **{name: on_meta(value) for name, value in kwargs})
     device = max(devices, key=lambda device: device.type != "cpu")
-    if not all(isinstance(leaf, Tensor) for leaf in _private.tree_leaves(result)):
+    if not all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)):
         raise CannotRecord(f"it calls {op}, which does not give tensors")
-    return _private.tree_map_only(Tensor, lambda t: Layout.of(t)._replace(device=device), result)
+    return pytree.tree_map_only(Tensor, lambda t: Layout.of(t)._replace(device=device), result)

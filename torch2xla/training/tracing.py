@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch2xla.training import _private
+from torch2xla._torch import training
 from torch2xla.training.errors import CannotFuse
 
 
@@ -28,14 +28,14 @@ def trace_functional(
     written: list[int] = []
 
     def functional(*inputs: Any) -> list[Any]:
-        wrapped = list(map(_private.to_fun, inputs))
+        wrapped = list(map(training.to_fun, inputs))
         results = function(*wrapped)
         tensors = [(i, value) for i, value in enumerate(wrapped) if isinstance(value, Tensor)]
-        if any(_private.was_reshaped(tensor) for _, tensor in tensors):
+        if any(training.was_reshaped(tensor) for _, tensor in tensors):
             raise CannotFuse("it changes the shape or strides of an input in place")
-        written.extend(i for i, tensor in tensors if _private.was_written(tensor))
-        return list(map(_private.from_fun, [*(wrapped[i] for i in written), *results]))
+        written.extend(i for i, tensor in tensors if training.was_written(tensor))
+        return list(map(training.from_fun, [*(wrapped[i] for i in written), *results]))
 
-    with _private.functional_tracing():
+    with training.functional_tracing():
         module = make_fx(functional)(*fakes)
     return module, tuple(written)

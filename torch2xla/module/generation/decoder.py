@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla.module import _private
+from torch2xla._torch import dynamo
 from torch2xla.module.generation import buckets, encoder
 from torch2xla.module.generation.buckets import edge_padded, zero_padded
 from torch2xla.module.generation.cache import FixedCache, map_layers
@@ -25,7 +25,7 @@ class Decoder:
         self.model, self.programs = model, programs
         self.names = ENCODER_DECODER if model.config.is_encoder_decoder else DECODER_ONLY
         # A hook would see the padding, and could not run once per token inside a loop.
-        self.is_hooked = _private.has_users_hooks(model)
+        self.is_hooked = dynamo.has_users_hooks(model)
         self._steps_keep_shape = is_stock(model, "_update_model_kwargs_for_generation")
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0

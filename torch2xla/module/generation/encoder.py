@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch2xla.module import _private
+from torch2xla._torch import dynamo
 from torch2xla.module.compiler import call
 from torch2xla.module.generation.buckets import (
     MIN_COARSE_PROMPT,
@@ -47,7 +47,7 @@ def can_pad(model: Any) -> bool:
     return (
         model.main_input_name == "input_ids"
         and why_not_static(model) is None
-        and not _private.has_users_hooks(model)
+        and not dynamo.has_users_hooks(model)
     )
 
 

@@ -9,10 +9,9 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torch2xla import backend
-from torch2xla.module import _private
+from torch2xla._torch import dynamo, pytree
 from torch2xla.module.compiler import Entry
 from torch2xla.module.generation.steps import decode_step
 from torch2xla.module.settings import Settings
@@ -66,7 +65,7 @@ _ALWAYS_COMPILE = {"new_shapes": "compile"}
 
 def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Options) -> Any:
     # After a graph break no graph is a whole step, and the caller's own loop does the repeating.
-    is_loop = _private.is_whole_frame(module, decode_step.__name__)
+    is_loop = dynamo.is_whole_frame(module, decode_step.__name__)
     values = {option.name: getattr(options, option.name) for option in fields(options)}
     kind = _LoopOptions if is_loop else _StepOptions
     return backend.compile_dynamo_graph(module, example_inputs, kind(**values))

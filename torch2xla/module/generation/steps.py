@@ -32,7 +32,7 @@ ENCODER_DECODER = Names(*(f"decoder_{name}" for name in DECODER_ONLY))
 class FixedLayer(CacheLayerMixin):
     """Writes into `slots` of the buffers it is given. Given none, it keeps the first update.
 
-    A token's slot is its index in the sequence, also under a sliding window, which the mask applies.
+    A token's slot is its index in the sequence, also under a sliding window: the mask applies it.
     """
 
     is_compileable = True
@@ -100,7 +100,7 @@ def decode_step(
 ) -> tuple[Tensor, ...]:
     """Feeds one token and picks the next. All that changes is in `own` and `state`, in place.
 
-    So calling it again decodes one token more, and XLA may do so itself while the last result holds.
+    Calling it again decodes one token more, and XLA may do so itself while the last result holds.
     """
     names = DECODER_ONLY if cross is None else ENCODER_DECODER
     count = state["count"]

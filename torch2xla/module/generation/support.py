@@ -6,9 +6,10 @@ import sys
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from transformers import GenerationMixin
 from transformers.cache_utils import Cache
+
+from torch2xla._torch import pytree
 
 
 def why_not_static(model: Any) -> str | None:

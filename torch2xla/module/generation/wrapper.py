@@ -16,8 +16,8 @@ from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from torch2xla import _torch
+from torch2xla._torch import dynamo
 from torch2xla.errors import FallbackWarning, explain, user_line
-from torch2xla.module import _private
 from torch2xla.module.generation import encoder, loop
 from torch2xla.module.generation.cache import FixedCache, why_not_fixed
 from torch2xla.module.generation.decoder import Decoder
@@ -106,7 +106,7 @@ def _programs(wrapper: Wrapper) -> Programs:
 
 
 def _runs_eagerly() -> bool:
-    return _torch.observing_mode_active() or _private.stance() == "force_eager"
+    return _torch.observing_mode_active() or dynamo.stance() == "force_eager"
 
 
 def _can_fix_cache(model: Any, search: str, kwargs: dict[str, Any]) -> bool:

@@ -18,9 +18,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "from_fun", "to_fun", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "from_fun", "to_fun"]
 
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit)
 

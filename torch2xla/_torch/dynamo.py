@@ -1,14 +1,16 @@
-"""The private Dynamo and nn.Module names that `wrap` needs, and their differences by version."""
+"""The private Dynamo and nn.Module names that `wrap` and `explain` need."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo import config, eval_frame
+from torch._dynamo import config, eval_frame, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import DeletedGuardManagerWrapper
@@ -88,3 +90,25 @@ def has_users_hooks(model: torch.nn.Module) -> bool:
         for table in (*GLOBAL_HOOKS[:2], *tables)
         for hook in table.values()
     )
+
+
+def traced_files() -> set[str]:
+    """The source files behind the graph that is being compiled."""
+    return {code.co_filename for code in utils.get_traced_code() or ()}
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """Yields a list that, after the block, holds each break's reason and formatted stack."""
+    found: list[tuple[str, str]] = []
+    known_breaks = len(utils.graph_break_reasons)
+    known_frames = list(utils.get_compilation_metrics())
+    yield found
+    for record in utils.graph_break_reasons[known_breaks:]:
+        found.append((record.reason, "".join(traceback.format_list(record.user_stack))))
+    # A break that Dynamo cannot resume from, as in a loop, leaves its whole frame to Python.
+    for frame in utils.get_compilation_metrics():
+        if frame.fail_user_frame_filename and not any(frame is known for known in known_frames):
+            line = frame.fail_user_frame_filename, frame.fail_user_frame_lineno
+            stack = traceback.format_list([traceback.FrameSummary(*line, frame.co_name or "?")])
+            found.append((frame.fail_reason or "", stack[0]))

@@ -1,4 +1,7 @@
-"""Private torch names, and the differences between supported torch versions."""
+"""Private torch names, and the differences between supported torch versions.
+
+Those that only `wrap` and `explain`, the JAX bridges or `train_step` need are in the submodules.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import ShortenTraceback
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import default_partition
@@ -22,6 +27,7 @@ from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -36,6 +42,8 @@ __all__ = [
     "decomposition_table",
     "default_partition",
     "dynamo_config",
+    "no_python_dispatcher",
+    "pytree",
     "skip_code",
 ]
 
@@ -44,6 +52,10 @@ Decompositions = dict[Any, Callable[..., Any]]
 no_torch_function = torch._C.DisableTorchFunction
 from_dlpack_capsule = torch._C._from_dlpack
 to_dlpack_capsule = torch._C._to_dlpack
+assert_on_device = torch._assert_async
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+no_dispatch_modes = _python_dispatch._disable_current_modes
+transforms_active = torch._C._are_functorch_transforms_active
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
 
@@ -168,3 +180,31 @@ def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
 def version(tensor: torch.Tensor) -> int:
     """The count of writes that autograd has seen. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def evaluate_source(source: str) -> Any:
+    """Inside a Dynamo backend: the object that a guard expression such as `L['self']` names."""
+    frame = InstructionTranslator.current_tx()
+    return eval(source, {"L": frame.f_locals, "G": frame.f_globals})
+
+
+def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
+    return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+
+
+def has_forward_pre_hook(module: torch.nn.Module, kind: type) -> bool:
+    return any(isinstance(hook, kind) for hook in module._forward_pre_hooks.values())
+
+
+def has_step_pre_hook(optimizer: torch.optim.Optimizer, kind: type) -> bool:
+    return any(isinstance(hook, kind) for hook in optimizer._optimizer_step_pre_hooks.values())
+
+
+def schema(op: Any) -> tuple[str, str]:
+    """An op's qualified name and its signature, as torch.library.define takes them."""
+    name, _, rest = str(op._schema).partition("(")
+    return name, f"({rest}"

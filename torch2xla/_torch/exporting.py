@@ -21,9 +21,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-__all__ = ["UserError", "nonstrict_trace", "pytree"]
+__all__ = ["UserError", "nonstrict_trace"]
 
 DATA_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
