@@ -133,7 +133,7 @@ def backward(kernel: Kernel, ctx: Context, *args: Any, **kwargs: Any) -> tuple[A
 
     logsumexp = named["logsumexp"]
     logsumexp = logsumexp.reshape(logsumexp.shape[:3])[:, :, : query.shape[2]]
-    seed = named.get("philox_seed", named.get("rng_state"))
+    seed: Any = named.get("philox_seed", named.get("rng_state"))
     dropout = _dropout(ctx, seed, named["dropout_p"], query, key)
     *grads, score_grad = attend_backward(
         ctx, grad, query, key, value, out, logsumexp, mask, causal, scale, dropout

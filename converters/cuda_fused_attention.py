@@ -58,7 +58,9 @@ def fused_attention(
         bias = cast(jnp.maximum(shifted, _SWALLOWS_SCORES), query.dtype)
         query = jnp.where(level, 0, query)
     result = _jax.cudnn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (query, key, value)),
+        query.swapaxes(1, 2),
+        key.swapaxes(1, 2),
+        value.swapaxes(1, 2),
         bias,
         scale=1 / math.sqrt(query.shape[3]) if scale is None else scale,
         mask_type=_jax.cudnn.MaskType.CAUSAL if causal else _jax.cudnn.MaskType.NO_MASK,

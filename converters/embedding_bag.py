@@ -132,9 +132,9 @@ def embedding_bag_backward(
     padding_idx: int,
 ) -> Array:
     # On its fast path the forward op returns no bag numbers.
-    saved = _bag_of_each(indices, offsets), sizes, winners
+    bags = _bag_of_each(indices, offsets)
     settings = num_weights, scale_grad_by_freq, mode, per_sample_weights, padding_idx
-    return embedding_bag_dense_backward(ctx, grad, indices, *saved, *settings)
+    return embedding_bag_dense_backward(ctx, grad, indices, bags, sizes, winners, *settings)
 
 
 @converter(aten._embedding_bag_per_sample_weights_backward.default)

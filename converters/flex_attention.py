@@ -33,7 +33,9 @@ def _everywhere(
     ctx: Context, body: fx.Graph, shape: Values, before: Values, after: Values, buffers: Values
 ) -> tuple[Array, Array]:
     """`body(*before, batch, head, query, key, *after, *buffers)[0]` at every position."""
-    dtypes = [jax_dtype(spec_of(p).dtype) for p in placeholders(body)[: 4 + len(before + after)]]
+    dtypes = [
+        jax_dtype(spec_of(p).dtype) for p in placeholders(body)[: 4 + len(before) + len(after)]
+    ]
 
     def one(before: Values, position: Values, after: Values) -> tuple[Array, Array]:
         scalars = map(cast, [*before, *position, *after], dtypes)

@@ -39,7 +39,7 @@ def geqrf(ctx: Context, a: Array) -> tuple[Array, ...]:
 @converter(aten.linalg_householder_product.default)
 def householder_product(ctx: Context, reflectors: Array, taus: Array) -> Array:
     if 0 in reflectors.shape or 0 in taus.shape:
-        identity = jnp.eye(*reflectors.shape[-2:], dtype=reflectors.dtype)
+        identity = jnp.eye(reflectors.shape[-2], reflectors.shape[-1], dtype=reflectors.dtype)
         return jnp.broadcast_to(identity, reflectors.shape)
     return lax.linalg.householder_product(reflectors, taus)
 
@@ -102,7 +102,7 @@ def svd(
     a = _checked_for_svd(ctx, a)
     if not compute_uv:
         return as_results(ctx, [None, lax.linalg.svd(a, compute_uv=False), None])
-    return as_results(ctx, lax.linalg.svd(a, full_matrices=full_matrices))
+    return as_results(ctx, lax.linalg.svd(a, full_matrices=full_matrices, compute_uv=True))
 
 
 @converter(aten.linalg_pinv.atol_rtol_tensor)

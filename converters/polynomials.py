@@ -34,7 +34,7 @@ def _family(name: str, first: Callable[[Array], Array], step: Step, bounded: boo
             k, previous, current = state
             return k + 1, current, where(unfinished(state), step(x, k, previous, current), current)
 
-        start = (jnp.ones((), x.dtype), full(x, 1), first(x))
+        start: tuple[Array, ...] = (jnp.ones((), x.dtype), full(x, 1), first(x))
         value = lax.while_loop(lambda state: jnp.any(unfinished(state)), advance, start)[2]
         return where(degree < 0, 0, where(degree == 0, 1, where(too_high, np.nan, value)))
 

@@ -52,8 +52,8 @@ def _pool_axis(x: Array, tap: Array, window: Window, radix: int) -> tuple[Array,
     lowest = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     if window.taps > MAX_UNROLLED_TAPS:
         numbers = along(lax.iota(np.int32, window.taps) * radix, window.axis + 1, x.ndim + 1)
-        labels = window.stacked(tap, 0) + numbers
-        return _best_of_stack(window.stacked(x, lowest), labels, window.axis + 1)
+        stacked = window.stacked(tap, 0) + numbers
+        return _best_of_stack(window.stacked(x, lowest), stacked, window.axis + 1)
     values, labels = window.shifted(x, lowest), window.shifted(tap, 0)
     x, tap = values[0], labels[0]
     for i in range(1, window.taps):

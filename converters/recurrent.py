@@ -79,7 +79,8 @@ def _scan(
             state[0] = _linear(state[0], w.projection)
         return state, state[0]
 
-    last, outs = lax.scan(step, list(map(widen, state)), (from_input, nudges), reverse=reverse)
+    first: State = list(map(widen, state))
+    last, outs = lax.scan(step, first, (from_input, nudges), reverse=reverse)
     return [outs, *last]
 
 

@@ -116,10 +116,11 @@ def evenly_spaced(start: Array, end: Array, count: Any) -> Array:
 
 
 def _edges(ctx: Context, points: Array, bins: Sequence[int], limits: Any) -> list[Array]:
-    return [
-        evenly_spaced(*_bounds(ctx, points[:, d], limits and limits[2 * d : 2 * d + 2], 0.5), n + 1)
-        for d, n in enumerate(bins)
-    ]
+    edges = []
+    for d, count in enumerate(bins):
+        low, high = _bounds(ctx, points[:, d], limits and limits[2 * d : 2 * d + 2], 0.5)
+        edges.append(evenly_spaced(low, high, count + 1))
+    return edges
 
 
 def _count(points: Array, edges: Sequence[Array], weight: Array | None, density: bool) -> Array:

@@ -28,7 +28,7 @@ def _roi_align(
     x: Array, rois: Array, scale: float, bins: tuple[int, int], samples: int, aligned: bool
 ) -> Array:
     images, channels, height, width = x.shape
-    corners = rois[:, 1:] * scale - (0.5 if aligned else 0)
+    left, top, right, bottom = (rois[:, 1:] * scale - (0.5 if aligned else 0)).T
 
     def neighbours(start: Array, end: Array, count: int, size: Any) -> list[tuple[Array, Array]]:
         length = end - start if aligned else jnp.maximum(end - start, 1)
@@ -40,8 +40,8 @@ def _roi_align(
 
     axes = [
         [(rois[:, :1, None], 1)],
-        [(p[:, :, None], w[:, :, None]) for p, w in neighbours(*corners.T[1::2], bins[0], height)],
-        [(p[:, None], w[:, None]) for p, w in neighbours(*corners.T[::2], bins[1], width)],
+        [(p[:, :, None], w[:, :, None]) for p, w in neighbours(top, bottom, bins[0], height)],
+        [(p[:, None], w[:, None]) for p, w in neighbours(left, right, bins[1], width)],
     ]
     pixels = jnp.moveaxis(x, 1, -1).reshape(images * height * width, channels)
     read = read_pixels(pixels, (images, height, width), axes)

@@ -106,7 +106,7 @@ def _try_program(home: torch.device, device: jax.Device | None) -> str | None:
     def program(x: torch.Tensor) -> torch.Tensor:
         return (x @ x).tanh().sum()
 
-    options = {"device": device, "strict": True, "cache_dir": False}
+    options: dict[str, Any] = {"device": device, "strict": True, "cache_dir": False}
     try:
         torch.compiler.reset()
         compiled = torch.compile(program, backend=xla_jax, fullgraph=True, options=options)

@@ -132,7 +132,7 @@ def aot_cache(folder: Path, tag: str) -> Iterator[None]:
     try:
         with (
             aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-            torch.compiler.config.patch(cache_key_tag=tag),
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         ):
             yield
     finally:
@@ -150,7 +150,7 @@ def source_name(placeholder: torch.fx.Node) -> str:
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
     """A storage over memory that it does not own."""
-    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -116,12 +116,13 @@ class _Recorder:
 def _report(
     recorder: _Recorder, breaks: list[tuple[str, str]], seconds: float, with_code: bool
 ) -> Report:
-    graphs, fallbacks = [], []
+    graphs = []
+    fallbacks: list[Any] = []
     for passes in recorder.graphs:
         ran = [part for part in passes if part.calls]
         if not ran:
             continue
-        programs = []
+        programs: list[Any] = []
         for direction, part in zip(("forward", "backward"), ran, strict=False):
             programs += program_reports(part.compiled, direction, part.parameters, with_code)
             fallbacks += _fallbacks(part.compiled)

@@ -76,7 +76,7 @@ class Report:
 
     def _lines(self) -> Iterator[str]:
         programs = [program for graph in self.graphs for program in graph.programs]
-        counts = {
+        counts: dict[str, list[Any]] = {
             "graph": self.graphs,
             "XLA program": programs,
             "graph break": self.graph_breaks,

@@ -245,7 +245,7 @@ def _alone(node: fx.Node, values: dict[fx.Node, Any], result: Any) -> tuple[fx.G
         specs = map_specs(lambda spec: spec.reshaped(spec.shape), specs)
     is_tuple = isinstance(result, (tuple, list))
     op = add(graph.node_copy(node, sources.__getitem__), specs if is_tuple else specs[0])
-    ends = []
+    ends: list[fx.Node | None] = []
     for i, spec in enumerate(specs):
         end = add(graph.call_function(operator.getitem, (op, i)), spec) if is_tuple else op
         if isinstance(spec, TensorSpec):

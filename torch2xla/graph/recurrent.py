@@ -50,7 +50,7 @@ def rnn_layer_backward(
     """The gradients of `x`, the state and the weights."""
     layer = partial(_layer_in_torch, cell, biases=biases, reverse=reverse)
     with torch.enable_grad():  # or oneDNN keeps no workspace for its backward
-        _, pull = torch.func.vjp(layer, x, state, weights)
+        pull = torch.func.vjp(layer, x, state, weights)[1]
     x_grad, state_grads, weight_grads = pull(grads)
     return _fresh([x_grad, *state_grads, *weight_grads])
 

@@ -42,7 +42,8 @@ def _rows(graph: fx.Graph) -> list[Any]:
 
 
 def _graph(rows: list[Any]) -> fx.Graph:
-    graph, nodes = fx.Graph(), []
+    graph = fx.Graph()
+    nodes: list[fx.Node] = []
 
     def resolve(value: Any) -> Any:
         if isinstance(value, _Reference):

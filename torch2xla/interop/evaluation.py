@@ -27,7 +27,10 @@ Evaluate = Callable[[Sequence[Array], Array | None], Outcome]
 def walk(graph: fx.Graph, target: Target, inputs: Sequence[Array], key: Array | None) -> Outcome:
     walker = Walker(target, key)
     values = walker.run(graph, inputs)
-    return values, walker.failure == NO_FAILURE if walker.checks else None
+    return (
+        values,
+        None if walker.failure is None or not walker.checks else walker.failure == NO_FAILURE,
+    )
 
 
 def with_torch_gradients(forward: Evaluate, joint: Evaluate, trace: Trace) -> Evaluate:
@@ -96,7 +99,7 @@ def with_auto_axes(
     types = [jax.typeof(argument) for argument in arguments if argument.ndim]
     batches = {t.shape[0]: t.sharding.spec[0] for t in types if any(t.sharding.spec[:1])}
 
-    def placed(value: Array, is_result: bool) -> Array:
+    def placed(value: Array, is_result: bool) -> NamedSharding:
         axes = batches.get(value.shape[0]) if is_result and value.ndim else None
         return NamedSharding(mesh, PartitionSpec(axes) if axes else PartitionSpec())
 

@@ -117,7 +117,8 @@ class ModelFunction:
         mesh = mesh_of(inputs)
         target = Target(default_platform(), sharded=mesh is not None and mesh.size > 1)
         program = self._program(Call(specs, structure, modes), target, TABLE.generation)
-        run, count = program.jitted, program.result_count
+        run: Callable[..., Any] = program.jitted
+        count = program.result_count
         if mesh is not None and mesh.explicit_axes:
             run = with_auto_axes(run, mesh, inputs[len(state) :], count)
         values = run(inputs, draw_key() if program.is_random else None)

@@ -66,7 +66,7 @@ class Program:
 def draws_numbers(node: fx.Node) -> bool:
     """Whether the node, or the control-flow body that it holds, is random."""
     if isinstance(body := node.meta.get("value"), (fx.Graph, fx.GraphModule)):
-        return any(map(draws_numbers, getattr(body, "graph", body).nodes))
+        return any(map(draws_numbers, (body if isinstance(body, fx.Graph) else body.graph).nodes))
     if not is_random(node):
         return False
     # Attention and dropout are tagged as random whatever their arguments.

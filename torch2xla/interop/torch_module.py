@@ -91,7 +91,7 @@ def _call(graph: Any, layout: Any, state: list[Array], args: Any, kwargs: Any) -
         jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
         for x, like in zip(state, expected, strict=True)
     ]
-    module = nnx.merge(graph, tree.unflatten(before))
+    module = nnx.merge(graph, jax.tree.unflatten(tree, before))
     result = module(*args, **kwargs)
     # Whatever the call added, such as sown intermediates, has no tensor to go to.
     now = dict(nnx.to_flat_state(nnx.state(module)))

@@ -94,8 +94,8 @@ class Walker:
             remedy = "Pass rng_key=jax.random.key(seed), or put the model in eval mode."
             raise Error(explain(cause, where(self._node), remedy))
         self.keys_drawn += 1
-        key = self._key
-        for fold in (self.keys_drawn, *self._folds):
+        key = jax.random.fold_in(self._key, self.keys_drawn)
+        for fold in self._folds:
             key = jax.random.fold_in(key, fold)
         return key
 

@@ -38,10 +38,10 @@ class Compiler:
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
-    def entry(self, template: Callable[..., Any], key: Hashable) -> Entry:
+    def entry(self, template: Callable[..., Any], key: Any) -> Entry:
         return self.kept((template, key), lambda: Entry(template, self.settings))
 
-    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def kept(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._kept:
             with self._lock:
                 if key not in self._kept:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ class ProgramCache:
             sorted(options.xla_options.items()),
             (options.disposable_state, options.repeats),
             [(d.id, d.device_kind, d.client.platform_version) for d in devices],
-            jax.config.jax_threefry_partitionable,
+            jax.threefry_partitionable.value,
         )
 
     def load(self, identity: Any) -> tuple[list[jax.stages.Compiled], Any] | None:
@@ -36,9 +37,12 @@ class ProgramCache:
         try:
             if (entry := self._disk.load(cache_key(self._setting, identity))) is None:
                 return None
-            client = self._devices[0].client
-            load = serialize_executable.deserialize_and_load
-            return [load(*parts, client, self._devices) for parts in entry[0]], entry[1]
+            load = partial(
+                serialize_executable.deserialize_and_load,
+                backend=self._devices[0].client,
+                execution_devices=self._devices,
+            )
+            return [load(*parts) for parts in entry[0]], entry[1]
         except Exception as error:
             log.info("Ignoring a cache entry that does not load: %s", summary(error))
             return None

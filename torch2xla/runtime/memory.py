@@ -51,7 +51,7 @@ def is_shareable(tensor: torch.Tensor, device: torch.device) -> bool:
 def alias(tensor: torch.Tensor) -> Array:
     """An array over a shareable tensor's memory. The caller keeps the tensor alive while in use."""
     storage = _torch.storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
-    return _import(tensor.new_empty(0).set_(storage, 0, tensor.shape))
+    return _import(tensor.new_empty(0).set_(storage, 0, tensor.shape))  # type: ignore[call-overload]
 
 
 def copy_in(tensor: torch.Tensor, device: torch.device) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from typing import Any
 
 import jax
 import torch
@@ -36,7 +37,7 @@ def _sharding(placement: Placement, tensor: Tensor, spec: TensorSpec) -> Shardin
     if resident is None:
         axes = rules.batch(spec.shape)
     elif resident.role == "value":
-        made = None if resident.array is None else resident.array.sharding
+        made: Any = None if resident.array is None else resident.array.sharding
         return made if getattr(made, "mesh", None) == rules.mesh else placement.sharding()
     else:
         # The rules speak of the weight itself, and this may be its transpose.
@@ -166,7 +167,7 @@ class RemoteProgram:
         if stays:
             torch.autograd.graph.increment_version(tensor)
         else:
-            transfer.receive(array, tensor.permute(order))
+            transfer.receive(array, tensor.permute(tuple(order)))
         if resident is not None:
             resident.hold(array, is_ahead=stays)
 

@@ -129,7 +129,7 @@ class SegmentRunner:
         results = [spec_of(node) for node in outputs(graph)[self.segment.writes :]]
         signature = Signature(tuple(inputs), tuple(results), self.segment.writes)
         repeats = self.options.repeats and self.segment.is_whole
-        layout = self.placement and lay_out(self.placement, signature, tensors)
+        layout = lay_out(self.placement, signature, tensors) if self.placement else None
         executable = compile_function(
             repeated(graph, sizes, signature)
             if repeats

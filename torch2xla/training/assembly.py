@@ -86,7 +86,7 @@ class Assembly:
         for unit, tensors in zip(update.units, inputs, strict=True):
             nodes, specs = [], []
             for source, tensor in zip(update.sources, tensors, strict=True):
-                like = unit[source.index] if tensor is None else tensor
+                like = unit[source.position] if tensor is None else tensor
                 nodes.append((self.grads if tensor is None else self._inputs)[id(like)])
                 specs.append(describe(like))
             self.outputs += self._call(update.tape, replay, nodes, specs, marks)

@@ -110,11 +110,13 @@ def _state_of(updates: list[Update], inputs: list[Any]) -> Iterator[tuple[Tensor
         for unit, tensors in zip(update.units, of_units, strict=True):
             for source, tensor in zip(update.sources, tensors, strict=True):
                 if source.kind in ("param", "state", "fill"):
-                    yield tensor, unit[source.index]
+                    yield tensor, unit[source.position]
 
 
 def _signature(update: Update, order: dict[int, int]) -> Hashable:
-    gradients = tuple(source.index if source.kind == "grad" else None for source in update.sources)
+    gradients = tuple(
+        source.position if source.kind == "grad" else None for source in update.sources
+    )
     return update.tape, gradients, tuple(order[id(p)] for unit in update.units for p in unit)
 
 

@@ -75,7 +75,7 @@ class Update:
                     del state[key]
                 for key, value in after.items():
                     if isinstance(value, _Place):
-                        state[key] = found[value.kind][value.index]
+                        state[key] = found[value.kind][value.position]
                     elif key not in _COUNTERS or not _is_counter(value):
                         state[key] = value
                     elif isinstance(state.get(key), Tensor):
@@ -93,7 +93,7 @@ class Update:
 @dataclass(frozen=True)
 class _Place:
     kind: str
-    index: int
+    position: int
 
 
 def check_optimizer(optimizer: optim.Optimizer) -> None:
@@ -202,7 +202,7 @@ def _state_after(state: dict[Any, Any], recorder: Recorder, outputs: list[Standi
             _refuse_standins_in(value)
             after[key] = value
         elif value.source is not None and value.source.kind in ("state", "fill"):
-            after[key] = _Place("input", recorder.ref(value).index)
+            after[key] = _Place("input", recorder.ref(value).position)
         else:
             after[key] = _Place("output", len(outputs))
             outputs.append(value)

@@ -75,8 +75,8 @@ class TrainStep:
         self._model, self._loss_fn, self._progress = model, loss_fn, progress
         self._options = settings.options
         placement = placement_of(model.parameters(), self._options)
-        self._residency = placement and Residency(
-            model, progress.optimizer, placement, self._options
+        self._residency = (
+            Residency(model, progress.optimizer, placement, self._options) if placement else None
         )
         self._spans_processes = placement is not None and placement.spans_processes
         self._fused = FusedStep(progress, settings.options, self._residency)

@@ -39,9 +39,9 @@ class Layout(NamedTuple):
 class Source(NamedTuple):
     """Where an input of a tape comes from."""
 
-    # "param", "grad" or "state" of the parameter at `index`; a "fill" like it; or a "tensor".
+    # "param", "grad" or "state" of the parameter at `position`; a "fill" like it; or a "tensor".
     kind: str
-    index: int = 0
+    position: int = 0
     # The state's key, the fill's value and dtype, or the tensor.
     detail: Any = None
 
@@ -49,7 +49,7 @@ class Source(NamedTuple):
 class Ref(NamedTuple):
     # "input", "result" or "number". Each is counted from zero.
     kind: str
-    index: int
+    position: int
 
 
 class Tape(NamedTuple):
@@ -63,7 +63,7 @@ class Tape(NamedTuple):
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Ref):
-                return values[argument.kind][argument.index]
+                return values[argument.kind][argument.position]
             return list(map(resolve, argument)) if isinstance(argument, tuple) else argument
 
         for op, args, kwargs in self.calls:
@@ -146,7 +146,7 @@ class Recorder(training.TorchDispatchMode):
             return None
         layout = args[0].layout_._replace(dtype=kwargs.get("dtype") or args[0].dtype)
         value = args[1] if _FILLS[op] is None else _FILLS[op]
-        return Standin(layout, Source("fill", like.index, (value, layout.dtype)))
+        return Standin(layout, Source("fill", like.position, (value, layout.dtype)))
 
     def _record(self, op: Any, value: Any) -> Any:
         if isinstance(value, Standin):
