@@ -41,6 +41,8 @@ class Correlation:
         return self._native(x, self.weight)
 
     def backward(self, y: Array) -> Array:
+        if not jnp.issubdtype(y.dtype, jnp.inexact):  # JAX transposes only what has gradients
+            return self._spread(y)
         if self.as_products:
             return products.input_gradient(y, self.weight, self.windows, self.wide)
         like = jax.ShapeDtypeStruct(self.wide, y.dtype)
@@ -50,6 +52,21 @@ class Correlation:
         if self.as_products:
             return products.weight_gradient(x, y, self.weight, self.windows)
         return jax.linear_transpose(lambda w: self._native(x, w), self.weight)(y)[0]
+
+    def _spread(self, y: Array) -> Array:
+        taps = self.weight.shape[2:]
+        weight = self.weight.reshape(self.groups, -1, *self.weight.shape[1:]).swapaxes(1, 2)
+        weight = lax.rev(weight.reshape(self.wide[1], -1, *taps), range(2, y.ndim))
+        reaches = [(w, w.dilation * (w.taps - 1)) for w in self.windows]
+        return lax.conv_general_dilated(
+            y,
+            weight,
+            [1] * len(taps),
+            [(reach - w.padding, reach - w.overhang) for w, reach in reaches],
+            lhs_dilation=[window.stride for window in self.windows],
+            rhs_dilation=[window.dilation for window in self.windows],
+            feature_group_count=self.groups,
+        )
 
     def _native(self, x: Array, weight: Array) -> Array:
         def after(window: Any) -> Any:

@@ -5,7 +5,24 @@ from fnmatch import fnmatchcase
 import torch
 
 # reason -> entries. "name" covers every check of an entry, and "name@a,b" those two checks.
-FAILURES = {}
+FAILURES = {
+    "It gives a Python value that depends on data, so Dynamo ends the graph.": (
+        "item allclose equal corrcoef cov"
+    ),
+    "The size of its result depends on data.": "masked_select",
+    "A size is given as a tensor.": (
+        "narrow@float32,gradient,float64,float16,bfloat16,uint8 "
+        "tensor_split@float32,noncontiguous,gradient,float64,float16,bfloat16,int32"
+    ),
+    "XLA has no sparse tensors.": "sparse.sampled_addmm sparse.mm.reduce to_sparse",
+    "XLA has no complex32.": "view_as_complex@float16 complex@float16",
+    "It reads memory outside its input.": (
+        "as_strided@noncontiguous "
+        "as_strided.partial_views@float32,noncontiguous,gradient,int64,int32,uint8,bool"
+    ),
+    "Dynamo cannot trace its Python code.": "nn.functional.linear_cross_entropy.chunked*",
+    "Eager runs none of its samples on a CPU.": "view_as_complex@noncontiguous",
+}
 
 # (reason, tolerance) -> entries. The tolerance is both relative and absolute.
 TOLERANCES = {}
@@ -51,8 +68,37 @@ def _with_values_at_indices(dim_position):
     return canonical
 
 
+def _singular_vectors_multiplied_out(is_adjoint):
+    """Each pair of singular vectors has a free phase, and those past the rank a free basis."""
+
+    def canonical(out, sample):
+        if isinstance(out, torch.Tensor):
+            return out
+        u, s, v = (part.detach() for part in out)
+        rank, vh = s.shape[-1], v if is_adjoint else v.mH
+        return s, (u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :], u.mH @ u, vh @ vh.mH
+
+    return canonical
+
+
+def _eigenvectors_multiplied_out(out, sample):
+    values, vectors = (part.detach() for part in out)
+    rebuilt = torch.linalg.solve(vectors, vectors * values[..., None, :], left=False)
+    return _in_order(values, sample), rebuilt, torch.linalg.vector_norm(vectors, dim=-2)
+
+
+def _in_order(values, sample):
+    if not values.is_complex():
+        return values
+    return values.gather(-1, (values.real + 0.01 * values.imag).argsort(-1))
+
+
 # entry -> a function of (output, sample) that removes a choice which torch leaves open.
 CANONICAL = {
     **dict.fromkeys(["median", "nanmedian", "mode"], _with_values_at_indices(dim_position=1)),
     **dict.fromkeys(["kthvalue", "topk"], _with_values_at_indices(dim_position=2)),
+    **dict.fromkeys(["svd", "svd_lowrank", "pca_lowrank"], _singular_vectors_multiplied_out(False)),
+    "linalg.svd": _singular_vectors_multiplied_out(True),
+    **dict.fromkeys(["linalg.eig", "linalg.eigh"], _eigenvectors_multiplied_out),
+    "linalg.eigvals": _in_order,
 }

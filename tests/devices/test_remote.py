@@ -7,6 +7,7 @@ import jax
 import pytest
 import torch
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import torch2xla
 from tests.helpers import compile_strict, on_xla
@@ -181,6 +182,29 @@ def test_a_decode_step_moves_no_weight_and_no_cache(remote, traffic):
     assert torch.equal(tokens, model.generate(prompt, **settings))
     smallest_cache = 5 * 64 * 4
     assert len(steps) == 6 and all(0 < sum(sizes) < 2 * smallest_cache for sizes in steps[2:])
+
+
+def test_a_cache_on_the_device_is_fetched_for_beams_growth_and_a_second_turn(remote, monkeypatch):
+    monkeypatch.setattr("torch2xla.module.generation.cache.MAX_RESERVED", 2)
+    model = tiny_llama(num_hidden_layers=1, max_position_embeddings=256).eval()
+    fast, prompt = torch2xla.wrap(model, device=remote), torch.randint(3, 64, (1, 124))
+    settings = {"min_new_tokens": 8, "max_new_tokens": 8, "return_dict_in_generate": True}
+    for beams in (1, 2):
+        with on_xla():
+            actual = fast.generate(prompt, num_beams=beams, **settings)
+        expected = model.generate(prompt, num_beams=beams, **settings)
+        assert torch.equal(actual.sequences, expected.sequences)
+        torch.testing.assert_close(*(x.past_key_values.layers[0].keys for x in (actual, expected)))
+
+
+def test_pytorch_sees_the_cache_after_a_graph_break(remote, monkeypatch):
+    model, prompt = tiny_llama(num_hidden_layers=1).eval(), torch.randint(3, 64, (1, 5))
+    attend = torch.compiler.disable(ALL_ATTENTION_FUNCTIONS["sdpa"])
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    settings = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with on_xla():
+        actual = torch2xla.wrap(model, device=remote).generate(prompt, **settings)
+    torch.testing.assert_close(actual.logits, model.generate(prompt, **settings).logits)
 
 
 @pytest.mark.parametrize("name", ["tpu", "cuda"])

@@ -80,9 +80,8 @@ def test_a_failed_allocation_in_a_step(device):
     twins.run(batches(4))
     model, optimizer = twins.models[0], twins.optimizers[0]
     before = snapshot(model, optimizer)
-    with pytest.raises(Exception, match=r"(?i)memory") as caught:
+    with pytest.raises(Exception, match=r"(?i)memory"):
         twins.step(*batches(1)[0], is_big=True)
-    print(repr(caught.value))
     assert_unchanged(model, optimizer, before)
     twins.run(batches(2))
 

@@ -40,3 +40,10 @@ def test_nan_does_not_wrap_round_to_the_next_row():
     x[0, :, 2, 4] = torch.nan
     with torch.no_grad():
         assert_matches_eager(nn.Conv2d(4, 4, 3, padding=1, groups=4), x)
+
+
+def test_a_transposed_convolution_of_integers():
+    def spread(x, weight):
+        return nn.functional.conv_transpose2d(x, weight, None, (2, 3), (1, 0), (1, 2), groups=2)
+
+    assert_matches_eager(spread, torch.randint(9, (2, 4, 5, 3)), torch.randint(9, (4, 3, 3, 2)))

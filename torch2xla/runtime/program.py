@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jax import Array
 
@@ -17,7 +18,7 @@ from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.lowering.walker import summary
 from torch2xla.runtime import memory
-from torch2xla.runtime.executable import Executable, Signature, stored
+from torch2xla.runtime.executable import Executable, Signature, device_bytes, stored
 from torch2xla.runtime.layouts import check_matches, is_dense, spread
 from torch2xla.runtime.processes import Commit
 
@@ -52,6 +53,8 @@ class Program:
             self._fixed_seed = memory.copy_in(
                 torch.zeros(2, dtype=torch.int32, device=device), device
             )
+        if device.type == "cpu" and signature.donated:
+            _check_room(executable)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         arrays = self._read(tensors[self._first_kept :])
@@ -193,6 +196,17 @@ class Program:
             f"{len(lost)} tensors lost their values and now hold zeros: {shapes}."
         )
         raise Error(explain(cause, user_line(), "Load them from a checkpoint.")) from error
+
+
+def _check_room(executable: Executable) -> None:
+    """XLA gives up donated state before it allocates, so a refusal has to come sooner."""
+    sizes = device_bytes(executable.compiled)
+    needed = sizes["new outputs"] + sizes["temporaries"]
+    try:
+        np.empty(needed, np.uint8)
+    except MemoryError:
+        cause = f"Out of memory: this program needs {needed / 2**30:.1f} GiB. No state was changed."
+        raise Error(explain(cause, user_line(), "Use a smaller batch.")) from None
 
 
 def _exporter(spec: TensorSpec, device: torch.device) -> Callable[[Array], Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import cache_utils as hf
 
 from torch2xla.module.generation.buckets import MAX_RESERVED, capacity_bucket, zero_padded
 from torch2xla.module.generation.steps import Layers
+from torch2xla.runtime import residence
 
 _CACHES = (hf.DynamicCache, hf.StaticCache)
 _LAYERS = (
@@ -66,7 +68,12 @@ class FixedCache(hf.Cache):
             self.capacity = capacity_bucket(length if self.capacity else length + self._reserved)
             self.own = map_layers(self.own, self._in_new_buffer)
 
+    def keep_on_device(self) -> None:
+        """For a device that torch cannot see. Whatever reads the buffers here fetches them."""
+        residence.keep_cache(chain(*self.own, *(self.cross or ())))
+
     def _in_new_buffer(self, states: torch.Tensor) -> torch.Tensor:
+        residence.fetch(states)
         return zero_padded(states[:, :, : self.length], 2, self.capacity)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -75,6 +82,7 @@ class FixedCache(hf.Cache):
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """In place, so the buffers stay XLA's. Beams of one input share its encoder states."""
         if not torch.equal(beam_idx.cpu(), torch.arange(len(beam_idx), dtype=beam_idx.dtype)):
+            residence.release(chain(*self.own))
             filled = map_layers(self.own, lambda states: states[:, :, : self.length])
             map_layers(filled, lambda states: states.copy_(states[beam_idx.to(states.device)]))
 
@@ -87,6 +95,7 @@ class FixedCache(hf.Cache):
     def write_back(self) -> Any:
         """The real cache, as eager would have left it."""
         own, *cross = _parts(self.real)
+        residence.fetch(*chain(*self.own))
         _append(own, self.own, self._first_new, self.length)
         if self.cross and self.cross_length is not None:
             _append(cross[0], self.cross, 0, self.cross_length)

@@ -18,6 +18,7 @@ from torch2xla.module.generation.cache import FixedCache, map_layers
 from torch2xla.module.generation.programs import Programs
 from torch2xla.module.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER, forward_step
 from torch2xla.module.generation.support import has_tensors, is_stock, position_limit
+from torch2xla.runtime import weights
 
 
 class Decoder:
@@ -29,6 +30,7 @@ class Decoder:
         self._steps_keep_shape = is_stock(model, "_update_model_kwargs_for_generation")
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0
+        self._is_placed = weights.placement_of(model.parameters(), programs.options) is not None
 
     def __call__(self, cache: FixedCache, inputs: dict[str, Any]) -> Any:
         names, past = self.names, cache.length
@@ -74,6 +76,8 @@ class Decoder:
         inputs["return_dict"] = True
         if cache.cross is not None:
             inputs.update(self._padded_encoder_inputs(cache, inputs))
+        if self._is_placed:
+            cache.keep_on_device()
         return dict(sorted(inputs.items()))  # Dynamo guards on the order
 
     def _padded_encoder_inputs(self, cache: FixedCache, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,10 @@ import torch
 from torch2xla import backend
 from torch2xla._torch import dynamo, pytree
 from torch2xla.module.compiler import Entry
-from torch2xla.module.generation.steps import decode_step
+from torch2xla.module.generation.steps import decode_step, forward_step
 from torch2xla.module.settings import Settings
 from torch2xla.options import Options
+from torch2xla.runtime import residence
 
 MAX_PROGRAMS = 64
 
@@ -36,7 +37,7 @@ class Programs:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self.options = settings, settings.options
         self._static = Settings(settings.fullgraph, False, {**settings.given, **_ALWAYS_COMPILE})
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self._lock = threading.Lock()
@@ -68,4 +69,14 @@ def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Op
     is_loop = dynamo.is_whole_frame(module, decode_step.__name__)
     values = {option.name: getattr(options, option.name) for option in fields(options)}
     kind = _LoopOptions if is_loop else _StepOptions
-    return backend.compile_dynamo_graph(module, example_inputs, kind(**values))
+    run = backend.compile_dynamo_graph(module, example_inputs, kind(**values))
+    if is_loop or dynamo.is_whole_frame(module, forward_step.__name__):
+        return run
+
+    def run_and_fetch(*inputs: Any) -> Any:
+        """PyTorch goes on from here, and may read the cache."""
+        results = run(*inputs)
+        residence.fetch(*inputs)
+        return results
+
+    return run_and_fetch

@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from torch2xla.runtime import residence
+
 # "past_key_values" in earlier releases of transformers.
 CACHE = ALL_CACHE_NAMES[0]
 
@@ -47,6 +49,8 @@ class FixedLayer(CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.is_initialized:
+            if not torch.compiler.is_dynamo_compiling():
+                residence.release([self.keys, self.values])
             self.keys.index_copy_(2, self.slots, key_states)
             self.values.index_copy_(2, self.slots, value_states)
         else:
