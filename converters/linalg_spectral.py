@@ -10,6 +10,7 @@ from jax import Array, lax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
 from torch2xla.converters.linalg_solve import adjoint, hermitian_from
+from torch2xla.converters.matmul import contract
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import as_results
 from torch2xla.converters.windows import pad_axis
@@ -20,7 +21,7 @@ _MAX_SQUARINGS = 64
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
+    return cast(contract(a, b, "highest"), a.dtype)
 
 
 @converter(aten.linalg_qr.default)

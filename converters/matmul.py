@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, widened
+from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
 
 # Up to this many rows, the CPU multiplies faster with the weight on the left.
@@ -18,12 +18,12 @@ FEW_ROWS = 64
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
     if not _is_few_rows_by_weight(ctx, a, b):
-        return _contract(a, b)
+        return contract(a, b)
     if a.shape[0] == 1:  # given `x @ w.T`, XLA would copy the weight to transpose it
-        return _contract(b.T, a[0])[None]
+        return contract(b.T, a[0])[None]
     # XLA repacks the right operand on each call, so that should be the small one. The barriers
     # keep it from turning the product back round.
-    return lax.optimization_barrier(_contract(b.T, lax.optimization_barrier(a.T))).T
+    return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
 
 
 def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
@@ -35,10 +35,18 @@ def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
     return is_transposed and 0 < a.shape[0] <= max(1, min(FEW_ROWS, b.shape[1] // 4))
 
 
-def _contract(a: Array, b: Array) -> Array:
+def contract(a: Array, b: Array, precision: str | None = None) -> Array:
+    """`a @ b` with equal batch dimensions, widened."""
+    if b.ndim > 2 and _is_thin(a) and _is_thin(b):
+        # XLA 0.10 aborts on such a batch of products if it moves a transpose into it late.
+        return lax.reduce_sum(widen(a)[..., None] * widen(b)[..., None, :, :], (a.ndim - 1,))
     batch = tuple(range(max(b.ndim - 2, 0)))
     dims = (((a.ndim - 1,), (len(batch),)), (batch, batch))
-    return lax.dot_general(a, b, dims, preferred_element_type=widened(a.dtype))
+    return lax.dot_general(a, b, dims, precision, preferred_element_type=widened(a.dtype))
+
+
+def _is_thin(x: Array) -> bool:
+    return any(isinstance(size, int) and 1 < size <= 3 for size in x.shape[-2:])
 
 
 def _scaled_sum(ctx: Context, bias: Array, result: Array, beta: Any, alpha: Any) -> Array:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch2xla import _torch
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
+from torch2xla.graph.effects import is_effect
 from torch2xla.graph.ops import all_nodes, origins, placeholders
 from torch2xla.graph.spec import describe
 from torch2xla.graph.whole_ops import keep_ops_whole
@@ -67,7 +70,7 @@ def to_aten(
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module)
     caching: Any = nullcontext()
-    writes = False
+    writes = has_effects = False
 
     def build_and_note(graph: fx.Graph) -> Callable[[list[Any]], Any]:
         nonlocal writes
@@ -75,6 +78,8 @@ def to_aten(
         return build(graph)
 
     def compiler(aten_module: fx.GraphModule, _: Any) -> AtenGraph:
+        nonlocal has_effects
+        has_effects = has_effects or any(map(is_effect, aten_module.graph.nodes))
         return AtenGraph(capture(aten_module), build_and_note)
 
     forward: Any = compiler
@@ -91,15 +96,17 @@ def to_aten(
     )
     token = _build.set(build_and_note)
     try:
-        with caching:
+        with caching as folder:
             compiled = aot(module, example_inputs)
+            if folder and has_effects:  # after a hit, torch would not pass the effects' tokens
+                shutil.rmtree(folder)
     finally:
         _build.reset(token)
     return eager_on_overlap(compiled, module) if writes and not strict else compiled
 
 
 @contextmanager
-def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[None]:
+def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[Path | None]:
     """Our key picks an entry, and torch's own key then picks among the few results in it."""
     # torch's key leaves out what our messages quote, and in 2.11 the autocast dtypes.
     autocast = [
@@ -109,7 +116,7 @@ def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[None]:
     inputs = [describe(node.meta.get("example_value")) for node in placeholders(module.graph)]
     key = cache_key(module.code, inputs, autocast, origins(module))
     with disk.folder(key) as folder, _torch.aot_cache(folder, key) if folder else nullcontext():
-        yield
+        yield folder
 
 
 def _is_cacheable(node: fx.Node) -> bool:

@@ -80,7 +80,8 @@ def test_two_processes_share_a_folder_and_a_third_skips_aot_autograd_and_xla(fol
     assert sum(c["xla_compiles"] for c in cold) >= 3
     warm = counts(start())
     assert (warm["xla_compiles"], warm["cache_hits"], warm["xla_calls"]) == (0, 3, 3)
-    assert warm["autograd_cache_hit"] >= 1 and "autograd_cache_miss" not in warm
+    # Cholesky's check is a side effect, and a graph with one is traced each time.
+    assert warm["autograd_cache_hit"] >= 1 and warm.get("autograd_cache_miss", 0) <= 1
 
 
 def test_a_hit_traces_nothing_and_keeps_gradients_checks_and_randomness(folder, monkeypatch):

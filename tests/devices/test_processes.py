@@ -63,4 +63,4 @@ def test_training_a_kill_a_checkpoint_and_distributed_data_parallel(run):
 
     model, _, data = setup()
     classify(model, *data[0]).backward()
-    torch.testing.assert_close(report["ddp"], [param.grad for param in model.parameters()])
+    torch.testing.assert_close(report["ddp"], [[param.grad for param in model.parameters()]] * 2)

@@ -10,6 +10,7 @@ import jax
 import torch
 from jax._src import distributed, xla_bridge
 from jaxlib import _jax
+from torch.nn.parallel import DistributedDataParallel
 
 import torch2xla
 from tests.helpers import compile_strict, on_xla
@@ -32,14 +33,24 @@ def join(rank, port):
     xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo))
 
 
+class Outer(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
 def ddp_gradients(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    model, _, data = setup()
-    parallel = compile_strict(torch.nn.parallel.DistributedDataParallel(model), fullgraph=False)
-    with on_xla():
-        classify(parallel, *(t.chunk(2)[rank] for t in data[0])).backward()
+    gradients = []
+    for make in (
+        lambda model: compile_strict(DistributedDataParallel(Outer(model)), fullgraph=False),
+        lambda model: DistributedDataParallel(torch2xla.wrap(model, strict=True)),
+    ):
+        model, _, data = setup()
+        with on_xla():
+            classify(make(model), *(t.chunk(2)[rank] for t in data[0])).backward()
+        gradients.append([param.grad for param in model.parameters()])
     torch.distributed.destroy_process_group()
-    return [param.grad for param in model.parameters()]
+    return gradients
 
 
 def main(rank, port, folder):

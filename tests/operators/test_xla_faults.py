@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch2xla
+from tests.helpers import assert_matches_eager
 from tests.operators.checks import EXACT, assert_all_match
 
 
@@ -75,3 +76,12 @@ def test_a_cache_write_copies_nothing():
     program = step.lower(*(np.asarray(a) for a in args)).compile().as_text()
     copies = [line for line in program.splitlines() if " copy(" in line and "4,96,8]" in line]
     assert " scatter(" in program and not copies
+
+
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (40, 3, 40), (3, 40, 2)])
+def test_a_thin_batched_product_that_is_transposed_twice(sizes):
+    def fn(a, b):
+        y = (a + 1) @ (b + 1)
+        return y.mT.contiguous(), y.mT.contiguous()
+
+    assert_matches_eager(fn, torch.rand(2, *sizes[:2]), torch.rand(2, *sizes[1:]), grad=True)

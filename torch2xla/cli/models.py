@@ -130,8 +130,13 @@ def _spectrogram(model: Any) -> Tensor:
     return extract(audio, sampling_rate=extract.sampling_rate, return_tensors="pt").input_features
 
 
+def _text(model: Any) -> Tensor:
+    config = model.config
+    return _tokens(config.get_text_config(encoder=config.is_encoder_decoder or None))
+
+
 _MAKERS: dict[str, Callable[[Any], Tensor]] = {
-    "input_ids": lambda model: _tokens(model.config.get_text_config(encoder=True)),
+    "input_ids": _text,
     "pixel_values": _image,
     "input_values": _waveform,
     "input_features": _spectrogram,

@@ -10,10 +10,14 @@ from torch import fx
 from torch2xla.graph.ops import op_name
 
 
+def is_effect(node: fx.Node) -> bool:
+    return node.op == "call_function" and op_name(node.target) == "higher_order.with_effects"
+
+
 def unwrap_checks(graph: fx.Graph) -> None:
     """A check needs no token: a program reports the first failure in the graph's order."""
     for node in list(graph.nodes):
-        if node.op != "call_function" or op_name(node.target) != "higher_order.with_effects":
+        if not is_effect(node):
             continue
         token: Any = node.args[0]
         if node.args[1] is not torch.ops.aten._linalg_check_errors.default:
