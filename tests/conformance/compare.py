@@ -7,7 +7,7 @@ from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves
 
-from tests.conformance.expected import CANONICAL, UNINITIALISED, wider_tolerance
+from tests.conformance.expected import CANONICAL, UNINITIALISED, is_eager_wrong, wider_tolerance
 
 # The suites of torch's that compare two ways of computing one op, as this one does.
 _SUITES = (None, "TestCommon", "TestDecomp", "TestInductorOpInfo", "TestModule")
@@ -80,6 +80,8 @@ def difference(entry, check, actual, expected, in_double):
             )
         if expected.random or entry.name in UNINITIALISED:
             continue
+        if is_eager_wrong(entry.name, check):
+            eager = in_double().values[i].to(eager.dtype)
         ours, eager = ours.detach().to_dense(), eager.detach().to_dense()
         rtol, atol = tolerance(entry, check, eager.dtype)
         try:

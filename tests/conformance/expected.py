@@ -27,6 +27,9 @@ FAILURES = {
 # (reason, tolerance) -> entries. The tolerance is both relative and absolute.
 TOLERANCES = {}
 
+# Eager's CPU kernel gives NaN for these, so its float64 result is the reference.
+EAGER_IS_WRONG = "matrix_exp@float16,bfloat16"
+
 # Their values are whatever the memory held, so only shapes and dtypes are compared.
 UNINITIALISED = {
     "empty",
@@ -48,6 +51,10 @@ def _covers(patterns, name, check):
 
 def failure_reason(name, check):
     return next((why for why, names in FAILURES.items() if _covers(names, name, check)), None)
+
+
+def is_eager_wrong(name, check):
+    return _covers(EAGER_IS_WRONG, name, check)
 
 
 def wider_tolerance(name, check):

@@ -38,7 +38,8 @@ python -m tests.conformance --all-samples --seed 1   # every sample, with other 
   output is a view of an input, a copy of it made by XLA is compared.
 - The tolerance is the default of `torch.testing.assert_close`, or the wider one that the database
   gives the entry. A value outside it still passes if it is that close to eager's float64 result,
-  allowing twice eager's own largest error. Every other widening is in the table below.
+  allowing twice eager's own largest error. Every other widening is in the table below. Eager's
+  16-bit `matrix_exp` gives NaN, so there the float64 result is the reference.
 - {random} samples draw random numbers, and `empty` and its kin return uninitialised memory. For
   these, only shapes and dtypes are compared. Distributions have tests of their own.
 - Where torch leaves a choice open, such as the order of ties or an eigenvector's sign, both results
