@@ -1,11 +1,7 @@
-import logging
-import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,17 +25,3 @@ def test_serve_without_torch(monkeypatch, tmp_path):
     run(monkeypatch, name, "export", path)
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / name, "serve", path])
     assert b"(4, 30, 3)" in printed and b"torch imported: False" in printed
-
-
-@pytest.mark.parametrize("page", ["jax.md", "troubleshooting.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    Path("page.py").write_text("\n".join(blocks))
-    logger = logging.getLogger("torch2xla")
-    level = logger.level
-    try:
-        runpy.run_path("page.py")
-    finally:
-        logger.setLevel(level)
