@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch2xla import _torch
 from torch2xla.converters.arrays import ranked, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_float
@@ -105,11 +106,14 @@ def masked_fill(ctx: Context, x: Array, mask: Array, value: Array) -> Array:
     promote="exact",
 )
 def clamp(ctx: Context, x: Array, min: Array | None = None, max: Array | None = None) -> Array:
-    # Selecting, unlike lax.max, gives x the whole gradient at a bound, as torch does.
-    if min is not None:
-        x = where(lax.lt(*ranked(x, min)) | (min != min), min, x)
-    if max is not None:
-        x = where(lax.gt(*ranked(x, max)) | (max != max), max, x)
+    # These forms differ only in the slope that jax.grad finds at a bound, which must be torch's.
+    shares_ties = str(ctx.node.target).endswith(".Tensor") and not _torch.CLAMP_WINS_TIES
+    below, above = (lax.lt, lax.gt) if _torch.CLAMP_WINS_TIES else (lax.le, lax.ge)
+    for bound, is_out, extreme in ((min, below, maximum), (max, above, minimum)):
+        if bound is not None and shares_ties:
+            x = extreme(*ranked(x, bound))
+        elif bound is not None:
+            x = where(is_out(*ranked(x, bound)) | (bound != bound), bound, x)
     return x
 
 

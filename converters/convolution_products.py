@@ -142,8 +142,9 @@ def _depthwise(x: Array, weight: Array, windows: Sequence[Window]) -> Array:
 def _depthwise_flat(x: Array, weight: Array, rows: Window, columns: Window) -> Array:
     """Shifts each image as one long row, since rows of 7 or 14 fill vector registers poorly."""
     width, area = columns.size, rows.size * columns.size
-    margin = rows.padding * width + columns.padding
-    flat = pad_axis(x.reshape(*x.shape[:2], area), 2, margin, margin)
+    before = rows.padding * width + columns.padding
+    after = rows.overhang * width + columns.overhang
+    flat = pad_axis(x.reshape(*x.shape[:2], area), 2, before, after)
     weight, sums = weight.reshape(weight.shape[0], -1), []
     for j in range(columns.taps):
         terms = []

@@ -55,7 +55,7 @@ def dropout(ctx: Context, x: Array, p: float, train: bool | None) -> tuple[Array
 
 @converter(aten.native_dropout_backward.default)
 def dropout_backward(ctx: Context, grad: Array, mask: Array, scale: float) -> Array:
-    return cast(_masked(grad, mask, scale), ctx.out.dtype)
+    return cast(_masked(cast(grad, ctx.out.dtype), mask, scale), ctx.out.dtype)
 
 
 def _masked(x: Array, mask: Array, scale: float) -> Array:

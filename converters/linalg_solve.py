@@ -226,15 +226,21 @@ def _parity(pivots: Array, dtype: Any) -> Array:
     return cast(1 - 2 * (swaps % 2), dtype)
 
 
+def _determinant_factors(ctx: Context, a: Array) -> tuple[Array, Array]:
+    """torch factors the transpose of a contiguous real matrix, and its gradients count on that."""
+    spec = ctx.spec("A")
+    return _lu(a.mT if spec.is_contiguous and not spec.dtype.is_complex else a)[:2]
+
+
 @converter(aten._linalg_det.default)
 def determinant(ctx: Context, a: Array) -> tuple[Array, ...]:
-    factors, pivots, _ = _lu(a)
+    factors, pivots = _determinant_factors(ctx, a)
     return _parity(pivots, a.dtype) * _diagonal(factors).prod(-1), factors, pivots
 
 
 @converter(aten._linalg_slogdet.default)
 def log_determinant(ctx: Context, a: Array) -> tuple[Array, ...]:
-    factors, pivots, _ = _lu(a)
+    factors, pivots = _determinant_factors(ctx, a)
     diagonal = _diagonal(factors)
     signs = jnp.where(jnp.isnan(diagonal), 0, jnp.sign(diagonal))
     sign = _parity(pivots, a.dtype) * signs.prod(-1)

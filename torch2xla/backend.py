@@ -11,7 +11,7 @@ from torch import fx
 from torch2xla import _torch
 from torch2xla.aot import Build, to_aten
 from torch2xla.options import Options, parse_options
-from torch2xla.runtime import fallback, memory, weights
+from torch2xla.runtime import fallback, memory, segment, weights
 from torch2xla.runtime.cache import DiskCache
 from torch2xla.runtime.executor import CompiledGraph
 from torch2xla.runtime.freeze import FrozenGraph, frozen_inputs
@@ -27,8 +27,13 @@ def xla_jax(
     return compile_dynamo_graph(module, example_inputs, parse_options(options, mode))
 
 
+def _reset() -> None:
+    fallback.forget_reports()
+    segment.forget_programs()
+
+
 # torch.compiler.reset() calls this.
-xla_jax.reset = fallback.forget_reports  # type: ignore[attr-defined]
+xla_jax.reset = _reset  # type: ignore[attr-defined]
 
 
 def compile_dynamo_graph(

@@ -7,25 +7,48 @@ import torch
 # reason -> entries. "name" covers every check of an entry, and "name@a,b" those two checks.
 FAILURES = {
     "It gives a Python value that depends on data, so Dynamo ends the graph.": (
-        "item allclose equal corrcoef cov"
+        "item allclose equal corrcoef cov nn.functional.gaussian_nll_loss "
+        "module:nn.GaussianNLLLoss module:nn.BatchNorm1d@float32"
     ),
-    "The size of its result depends on data.": "masked_select",
+    "torch reads the mask's values, to see whether it is causal.": (
+        "module:nn.Transformer module:nn.TransformerEncoder"
+    ),
+    "The size of its result depends on data.": (
+        "masked_select nonzero argwhere unique unique_consecutive bincount "
+        "repeat_interleave@float32,int64,bool,complex64"
+    ),
+    "It indexes with a boolean mask, or its gradient does.": (
+        "__getitem__@float32,float64 index_put@gradient"
+    ),
+    "torch's gradient calls `unique`.": "index_fill@gradient",
+    "torch treats its sizes as depending on data.": (
+        "nn.functional.ctc_loss module:nn.CTCLoss linalg.lstsq*"
+    ),
+    "XLA has no such factorisation.": "linalg.ldl_*",
+    "It has no converter.": "hash_tensor",
     "A size is given as a tensor.": (
         "narrow@float32,gradient,float64,float16,bfloat16,uint8 "
         "tensor_split@float32,noncontiguous,gradient,float64,float16,bfloat16,int32"
     ),
     "XLA has no sparse tensors.": "sparse.sampled_addmm sparse.mm.reduce to_sparse",
-    "XLA has no complex32.": "view_as_complex@float16 complex@float16",
+    "XLA has no complex32.": "view_as_complex@float16 complex@float16 polar@float16 chalf",
     "It reads memory outside its input.": (
         "as_strided@noncontiguous "
         "as_strided.partial_views@float32,noncontiguous,gradient,int64,int32,uint8,bool"
     ),
-    "Dynamo cannot trace its Python code.": "nn.functional.linear_cross_entropy.chunked*",
-    "Eager runs none of its samples on a CPU.": "view_as_complex@noncontiguous",
+    "Dynamo cannot trace its Python code.": (
+        "nn.functional.linear_cross_entropy.chunked* module:nn.LinearCrossEntropyLoss "
+        "resize_ resize_as_"
+    ),
+    "Eager runs none of its samples on a CPU.": "view_as_complex@noncontiguous jiterator_*",
 }
 
 # (reason, tolerance) -> entries. The tolerance is both relative and absolute.
-TOLERANCES = {}
+TOLERANCES = {
+    ("The gradient multiplies three inverses, which magnifies their rounding.", 1e-4): (
+        "linalg.pinv.hermitian@gradient"
+    ),
+}
 
 # Eager's CPU kernel gives NaN for these, so its float64 result is the reference.
 EAGER_IS_WRONG = "matrix_exp@float16,bfloat16"

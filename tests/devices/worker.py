@@ -46,8 +46,9 @@ def ddp_gradients(rank, folder):
         lambda model: DistributedDataParallel(torch2xla.wrap(model, strict=True)),
     ):
         model, _, data = setup()
+        parallel = make(model)  # it must outlive the backward pass, to average the gradients
         with on_xla():
-            classify(make(model), *(t.chunk(2)[rank] for t in data[0])).backward()
+            classify(parallel, *(t.chunk(2)[rank] for t in data[0])).backward()
         gradients.append([param.grad for param in model.parameters()])
     torch.distributed.destroy_process_group()
     return gradients

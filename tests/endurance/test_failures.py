@@ -16,6 +16,14 @@ from torch2xla.training import rehearsal, tracing
 either_device = pytest.mark.parametrize("device", [0, 1])
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def twins_on(device, **settings):
     return Twins(mlp(), adamw, options={"device": jax.devices("cpu")[device]}, **settings)
 
@@ -99,6 +107,7 @@ def test_a_failure_after_donation_says_what_was_lost(device, monkeypatch):
                 raise RuntimeError("the device went away")
             return outputs
 
+        run.memory_analysis = made.compiled.memory_analysis
         return replace(made, compiled=run)
 
     monkeypatch.setattr(segment, "compile_function", compile_fragile)

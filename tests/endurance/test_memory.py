@@ -98,6 +98,14 @@ def test_the_table_of_programs_is_bounded(monkeypatch):
     assert executables() - before <= 2
 
 
+def test_a_reset_frees_programs():
+    before = executables()
+    with on_xla():
+        compile_strict(lambda x: x.sin())(torch.randn(3))
+    torch.compiler.reset()
+    assert executables() <= before
+
+
 def infer(model, **options):
     with torch.no_grad():
         torch2xla.wrap(model, **options)(torch.randn(8, 32))

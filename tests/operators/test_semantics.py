@@ -184,3 +184,12 @@ def test_numbers_beyond_a_narrow_dtype():
         "arithmetic": lambda x: (x + 300, x * -1, x // 300, x.half() * 1e-6 * 1e5),
     }
     assert_all_match(functions, torch.tensor([0, 44, 200, 255], dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_gradients_that_reuse_a_factorisation(dtype):
+    def fn(a):
+        forms = a, a.mT, a[::2], a[0]
+        return [(m.det(), m.slogdet()[1], torch.linalg.solve(m, a[0])) for m in forms]
+
+    assert_matches_eager(fn, torch.randn(3, 4, 4, dtype=dtype, requires_grad=True), grad=True)

@@ -21,6 +21,7 @@ class Mixed(torch.nn.Module):
             x.index_add(0, ids, y).cumsum(0),
             x.scatter_add(0, ids[:, None].repeat(1, 4), y),
             x.relu() + x.abs() + x.clamp(0, 1) + x.maximum(y) + F.gelu(x) + F.elu(x),
+            x.clamp_max(0) + x.clamp(x * 0, y.abs() + 1) + x.clamp_max(x * 0),
             x.max(1, keepdim=True).values + x.amin(0) + x.logsumexp(0) + x.var(0) + x.mean(),
             x.topk(2).values.repeat(1, 2) + x.sort(0).values + x.argmax(0),
             x.tril().roll(1, 0).flip(0) + x.norm(dim=1, keepdim=True),

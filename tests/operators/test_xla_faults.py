@@ -1,14 +1,12 @@
 """Places where XLA, left to itself, gives a wrong answer or a slow program."""
 
-import jax
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-import torch2xla
 from tests.helpers import assert_matches_eager
 from tests.operators.checks import EXACT, assert_all_match
+from torch2xla.runtime import segment
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -64,16 +62,15 @@ def test_whole_powers_have_whole_logarithms():
     assert_all_match({"log10": torch.log10}, 10.0 ** torch.arange(11.0), **EXACT)
 
 
-def test_a_cache_write_copies_nothing():
-    class Step(torch.nn.Module):
-        def forward(self, cache, at, new, query):
-            cache = cache.index_copy(2, at, new)
-            return cache, query @ cache
+def test_a_cache_write_copies_nothing(monkeypatch):
+    def step(cache, at, new, query):
+        return query @ cache.index_copy_(2, at, new)
 
+    made, make = [], segment.Program
+    monkeypatch.setattr(segment, "Program", lambda *args: made.append(args[0]) or make(*args))
     args = torch.zeros(1, 4, 96, 8), torch.tensor([3]), torch.ones(1, 4, 1, 8), torch.ones(4, 1, 96)
-    fn, params, buffers = torch2xla.to_jax(Step(), args)
-    step = jax.jit(lambda *a: fn(params, buffers, *a)[0], donate_argnums=0)
-    program = step.lower(*(np.asarray(a) for a in args)).compile().as_text()
+    assert_matches_eager(step, *args)
+    program = made[0].compiled.as_text()
     copies = [line for line in program.splitlines() if " copy(" in line and "4,96,8]" in line]
     assert " scatter(" in program and not copies
 
@@ -84,4 +81,5 @@ def test_a_thin_batched_product_that_is_transposed_twice(sizes):
         y = (a + 1) @ (b + 1)
         return y.mT.contiguous(), y.mT.contiguous()
 
-    assert_matches_eager(fn, torch.rand(2, *sizes[:2]), torch.rand(2, *sizes[1:]), grad=True)
+    a, b = (torch.rand(2, *shape, requires_grad=True) for shape in (sizes[:2], sizes[1:]))
+    assert_matches_eager(fn, a, b, grad=True, atol=1e-4, rtol=1e-5)

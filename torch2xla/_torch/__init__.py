@@ -170,6 +170,8 @@ def has_native_holders(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
+# At a bound, clamp's input got the whole gradient. Now it gets none, or half against a tensor.
+CLAMP_WINS_TIES = torch.__version__ < "2.14"
 CAN_SWAP_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
 
 

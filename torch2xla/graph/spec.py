@@ -42,6 +42,11 @@ class TensorSpec:
         by_stride = iter(sorted(placed, key=lambda d: -self.stride[d]))
         return tuple(next(by_stride) if d in placed else d for d in range(self.ndim))
 
+    @property
+    def is_contiguous(self) -> bool:
+        strides = zip(self.shape, self.stride, dense_strides(self.shape), strict=True)
+        return all(size == 1 or actual == dense for size, actual, dense in strides)
+
     def reshaped(self, shape: Sequence[Size]) -> TensorSpec:
         """A contiguous tensor of the same dtype and device."""
         return replace(self, shape=tuple(shape), stride=dense_strides(shape), offset=0)

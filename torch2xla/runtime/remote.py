@@ -130,7 +130,9 @@ class RemoteProgram:
     def _run(self, arrays: list[Array], residents: list[Resident | None]) -> list[Array]:
         donated = [(i, r) for i in self.signature.donated if (r := residents[i]) is not None]
         try:
-            outputs = jax.block_until_ready(self.executable.compiled(*arrays))
+            outputs = self.executable.compiled(*arrays)
+            for output in outputs:
+                transfer.wait(output)
         except BaseException as error:
             gone = [resident for i, resident in donated if arrays[i].is_deleted()]
             lost = [resident for resident in gone if resident.is_ahead]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
 from functools import cached_property
@@ -40,6 +41,15 @@ AnyProgram = Program | RemoteProgram
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
+_runners: weakref.WeakSet[SegmentRunner] = weakref.WeakSet()
+
+
+def forget_programs() -> None:
+    """Dynamo holds its graphs even after a reset, and a process can map only so many programs."""
+    for runner in list(_runners):
+        with runner._lock:
+            runner.programs.clear()
+
 
 class SegmentRunner:
     def __init__(self, segment: Segment, options: Options, placement: Placement | None) -> None:
@@ -61,6 +71,7 @@ class SegmentRunner:
         self._is_random = False
         self._warned = False
         self._lock = threading.RLock()
+        _runners.add(self)
 
     def __call__(self, *args: Any) -> Any:
         key = (args[: self._symbol_count], target_for(self._device, self.placement))

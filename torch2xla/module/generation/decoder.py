@@ -92,7 +92,13 @@ class Decoder:
         """Whether we know, of every tensor, if it has an entry per token. Images may not."""
         known = {*self.names, *encoder.INPUTS, "token_type_ids"}
         unknown = [value for name, value in inputs.items() if name not in known]
-        return not (self.is_hooked or has_tensors(unknown))
+        return not (self.is_hooked or has_tensors(unknown) or self._shows_padding(inputs))
+
+    def _shows_padding(self, inputs: dict[str, Any]) -> bool:
+        """A left-padded token has no key to see, so plain attention spreads it over all of them."""
+        mask = inputs.get(self.names.mask)
+        is_recorded = inputs.get("output_attentions") or inputs.get("output_hidden_states")
+        return bool(is_recorded and mask is not None and not mask[:, 0].all())
 
     def _bucket(self, inputs: dict[str, Any], past: int, length: int) -> int:
         if length == 1:
