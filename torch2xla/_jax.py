@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax._src import config
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.xla_bridge import backends_are_initialized as has_started
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
@@ -31,6 +32,13 @@ def short_locations() -> Iterator[None]:
     """Leaves our own Python frames out of lowered programs, where they only cost time."""
     with config.traceback_in_locations_limit(0):
         yield
+
+
+def lower(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    lowered = traced.lower()
+    # In JAX 0.12 this cache's entry holds its own weak key, and so the program, for good.
+    pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+    return lowered
 
 
 def last_output_only(closed: ClosedJaxpr) -> ClosedJaxpr:

@@ -6,7 +6,7 @@ import re
 import warnings
 from importlib import metadata
 
-NEWEST_TESTED = {"torch": (2, 14), "jax": (0, 10)}
+NEWEST_TESTED = {"torch": (2, 16), "jax": (0, 12)}
 
 
 def warn_if_untested() -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from torch2xla import _jax, counters
 from torch2xla.converters import TABLE, Target
@@ -194,7 +194,7 @@ def _lower(
     whole = (
         layout.placement.sharding()
         if layout
-        else SingleDeviceSharding(jax_device(signature.device))
+        else make_single_device_sharding(jax_device(signature.device))
     )
     shardings = (*(layout.inputs if layout else [whole] * len(signature.inputs)), whole)
     arrays = (*map(stored, signature.inputs), SEED)
@@ -218,7 +218,7 @@ def _lower(
         traces[0] = trace(main or jaxpr_as_fun(jaxpr), signature.donated, out_shardings=outputs)
     elif main is not None:
         traces[0] = trace(main, signature.donated)
-    return [traced.lower() for traced in traces], (tracer.checks, tracer.is_random)
+    return list(map(_jax.lower, traces)), (tracer.checks, tracer.is_random)
 
 
 def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[Array]]:

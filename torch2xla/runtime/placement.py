@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import torch
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from torch2xla.options import Options
 from torch2xla.runtime.devices import jax_device, local_devices, platform_of
@@ -32,7 +32,7 @@ class Placement:
     def sharding(self, axes: Any = ()) -> Sharding:
         """By default, a whole copy on each device."""
         if self.rules is None:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(self.rules.mesh, PartitionSpec(*axes))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import Any
 
-import jax
 import torch
 from jax import Array
 from jax.sharding import Sharding
