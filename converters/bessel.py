@@ -9,7 +9,6 @@ from functools import cache, partial
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.special import roots_genlaguerre
 
 from torch2xla.converters.arrays import where
 from torch2xla.converters.registry import aten, prims
@@ -27,6 +26,8 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 @cache
 def _quadrature(order: float) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.special import roots_genlaguerre  # slow to import, and seldom needed
+
     nodes, weights = roots_genlaguerre(_NODES, order - 0.5)
     return nodes, weights / weights.sum()
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from jax.scipy import special
 
 from torch2xla.converters.arrays import broadcast, full, where
 from torch2xla.converters.context import Context
@@ -103,7 +103,8 @@ unary(_digamma, aten.digamma.default, prims.digamma.default)
 unary(lax.erf_inv, aten.erfinv.default, prims.erf_inv.default)
 unary(_erfcx, aten.special_erfcx.default, prims.erfcx.default)
 unary(_log_ndtr, aten.special_log_ndtr.default)
-unary(special.ndtri, aten.special_ndtri.default, prims.ndtri.default)
+# jax.scipy loads SciPy, which is slow, only when it is first used.
+unary(lambda x: jax.scipy.special.ndtri(x), aten.special_ndtri.default, prims.ndtri.default)
 _incomplete_gamma("igamma", lax.igamma, 0)
 _incomplete_gamma("igammac", lax.igammac, 1)
 _binary(_times_log(lax.log), aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)

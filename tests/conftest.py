@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Read as JAX starts. Every CPU device but the first stands for one that torch cannot see.
@@ -7,6 +8,10 @@ os.environ["XLA_FLAGS"] = (
 
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection spends most of a second on the libraries' objects
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from torch2xla import _torch
+from torch2xla._torch.aot_cache import aot_cache
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
@@ -21,7 +22,7 @@ from torch2xla.graph.ops import all_nodes, origins, placeholders
 from torch2xla.graph.spec import describe
 from torch2xla.graph.whole_ops import keep_ops_whole
 from torch2xla.overlap import OverlapCheck, eager_on_overlap, share_storage
-from torch2xla.runtime.cache import DiskCache, cache_key
+from torch2xla.runtime.cache import DiskCache, cache_key, tracing_switches
 
 # Takes a captured graph. What it returns takes the graph's inputs as one list.
 Build = Callable[[fx.Graph], Callable[[list[Any]], Any]]
@@ -108,14 +109,10 @@ def to_aten(
 @contextmanager
 def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[Path | None]:
     """Our key picks an entry, and torch's own key then picks among the few results in it."""
-    # torch's key leaves out what our messages quote, and in 2.11 the autocast dtypes.
-    autocast = [
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda")
-    ]
+    # torch's key leaves out what our messages quote, and some of the switches.
     inputs = [describe(node.meta.get("example_value")) for node in placeholders(module.graph)]
-    key = cache_key(module.code, inputs, autocast, origins(module))
-    with disk.folder(key) as folder, _torch.aot_cache(folder, key) if folder else nullcontext():
+    key = cache_key(module.code, inputs, tracing_switches(), origins(module))
+    with disk.folder(key) as folder, aot_cache(folder) if folder else nullcontext():
         yield folder
 
 

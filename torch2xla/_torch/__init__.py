@@ -1,15 +1,13 @@
 """Private torch names, and the differences between supported torch versions.
 
-Those that only `wrap` and `explain`, the JAX bridges or `train_step` need are in the submodules.
+Those that only one feature needs are in the submodules.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +18,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import default_partition
 from torch._inductor.output_code import OutputCode
@@ -121,25 +118,6 @@ def neutral_dispatch() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
-
-
-@contextmanager
-def aot_cache(folder: Path, tag: str) -> Iterator[None]:
-    """Has AOTAutograd keep whole results in `folder`, the backward graph included."""
-    # Not mock.patch.dict, which empties the whole environment for a moment under other threads.
-    name = "TORCHINDUCTOR_CACHE_DIR"
-    users, os.environ[name] = os.environ.get(name), str(folder)
-    try:
-        with (
-            aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        ):
-            yield
-    finally:
-        if users is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = users
 
 
 def source_name(placeholder: torch.fx.Node) -> str:

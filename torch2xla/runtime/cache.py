@@ -129,6 +129,17 @@ def cache_key(*parts: Any) -> str:
     return hashlib.sha256(repr((_installation(), settings, parts)).encode()).hexdigest()
 
 
+def tracing_switches() -> list[Any]:
+    """The global settings that decide which aten ops a call becomes."""
+    cuda = torch.backends.cuda
+    return [
+        *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+        torch.are_deterministic_algorithms_enabled(),
+    ]
+
+
 @cache
 def _installation() -> str:
     digest = hashlib.sha256()

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch2xla.graph.ops import all_nodes, origins
 from torch2xla.graph.serialize import is_fixed_op
 from torch2xla.graph.spec import describe
-from torch2xla.runtime.cache import cache_key
+from torch2xla.runtime.cache import cache_key, tracing_switches
 
 # Code in other packages can change with no change to the key.
 _FIXED_PACKAGES = ("torch", "torch2xla", "_operator", "builtins", "math")
@@ -34,7 +34,7 @@ def key_for(module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
         [part.code for part in parts],
         origins(module),
         [(describe(fake), fake.requires_grad, fake.is_conj()) for fake in fakes],
-        _kernel_choices(),
+        tracing_switches(),
     )
 
 
@@ -52,14 +52,3 @@ def _is_settled(node: fx.Node) -> bool:
         and is_fixed_op(node.target)
         and all(isinstance(leaf, _LITERALS) for leaf in leaves)
     )
-
-
-def _kernel_choices() -> list[Any]:
-    """The global switches that decide which aten ops a call becomes."""
-    cuda = torch.backends.cuda
-    return [
-        *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
-        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
-        torch.are_deterministic_algorithms_enabled(),
-    ]
