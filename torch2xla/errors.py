@@ -6,6 +6,7 @@ import os
 import re
 import traceback
 from importlib.util import find_spec
+from inspect import get_annotations
 from typing import Any, Self
 
 from torch2xla._torch import ShortenTraceback, dynamo_config, skip_code
@@ -30,6 +31,11 @@ class Error(ShortenTraceback):
 
     def __str__(self) -> str:
         return self._message  # without the hints for its own developers that Dynamo adds to args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dynamo hangs its whole tracing state on an error that passes through it.
+        own = get_annotations(type(self))
+        return type(self), (self._message,), {k: v for k, v in vars(self).items() if k in own}
 
     def remove_dynamo_frames(self) -> Self:
         return self if dynamo_config.verbose else self.with_traceback(None)

@@ -61,6 +61,7 @@ compiled = torch.compile(loss, backend="xla_jax", options={"cache_dir": sys.argv
 torch.testing.assert_close(outcome(compiled), outcome(loss))
 small = torch.compile(model, backend="xla_jax", options={"cache_dir": sys.argv[1]})
 torch.testing.assert_close(small(x), model(x))
+assert "torch._inductor.lowering" not in sys.modules, "the key costs seconds of imports"
 
 import torch2xla
 print(json.dumps({**vars(torch2xla.stats()), **counters["aot_autograd"]}))

@@ -119,6 +119,7 @@ def test_a_sparse_tensor_made_in_the_graph():
         assert_close(torch.compile(fn, backend="xla_jax")(x), fn(x))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo itself breaks the graph there")
 def test_a_quantized_tensor_made_in_the_graph():
     def fn(x):
         return torch.quantize_per_tensor(x * 2, 0.1, 0, torch.qint8).dequantize().sin()
