@@ -12,7 +12,7 @@ INSTALL = $(BIN)/python -m pip install $(PINS)
 PYTEST = $(BIN)/python -m pytest
 DEV = $(BIN)/pytest $(BIN)/torch2xla
 
-.PHONY: demo install test lint conformance models endurance pretrained bench \
+.PHONY: demo install test lint conformance models endurance test-slow bench \
 	test-gpu bench-gpu gpu-setup test-versions test-oldest test-newest
 
 demo: | $(BIN)/torch2xla
@@ -34,9 +34,9 @@ conformance: | $(DEV)
 models endurance: | $(DEV)
 	$(PYTEST) -m "" tests/$@ $(ARGS)
 
-# The other slow tests, which download real weights.
-pretrained: | $(DEV)
-	$(PYTEST) -m slow $(addprefix --ignore=tests/,models endurance conformance gpu) $(ARGS)
+# The other slow tests. Some download real weights.
+test-slow: | $(DEV)
+	$(PYTEST) -n $(JOBS) -m slow $(addprefix --ignore=tests/,models endurance conformance gpu) $(ARGS)
 
 bench: | $(DEV)
 	$(BIN)/python -m benchmarks.run $(ARGS)

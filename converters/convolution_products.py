@@ -24,8 +24,8 @@ from torch2xla.converters.windows import Window, pad_axis
 # Longer kernels would unroll into too many slices.
 MAX_TAPS_PER_AXIS = 11
 MAX_DEPTHWISE_TAPS = 49
-# Patches of about this size stay in the cache between being written and being multiplied.
-PATCH_BYTES = 8 * 2**20
+# Larger patches cost more in fresh memory than the loop over parts of the batch does.
+PATCH_BYTES = 16 * 2**20
 
 
 def can_multiply(x_shape: Sequence[Any], weight: Array, windows: Sequence[Window]) -> bool:
@@ -54,7 +54,14 @@ def input_gradient(grad: Array, weight: Array, windows: Sequence[Window], shape:
 
 def weight_gradient(x: Array, grad: Array, weight: Array, windows: Sequence[Window]) -> Array:
     def for_part(x: Array, grad: Array) -> Array:
-        return jax.linear_transpose(lambda w: correlate(x, w, windows), weight)(grad)[0]
+        positions = math.prod((grad.shape[0], *grad.shape[2:]))
+        is_plain = weight.shape[1] == x.shape[1] > 1 and isinstance(positions, int)
+        if not is_plain or positions < 2 * weight.shape[0]:
+            return jax.linear_transpose(lambda w: correlate(x, w, windows), weight)(grad)[0]
+        # XLA repacks the right operand. Transposing a small result is cheaper than packing patches.
+        patches = _patches(_swap(x), windows).reshape(-1, positions)
+        columns = lax.dot(patches, _swap(grad).reshape(-1, positions).T)
+        return lax.optimization_barrier(columns).T.reshape(weight.shape)
 
     chunks = 1 if _is_depthwise(x.shape, weight) else _chunks(x, windows)
     if chunks == 1:
@@ -74,7 +81,8 @@ def _swap(x: Array) -> Array:
 def _chunks(x: Any, windows: Sequence[Window]) -> int:
     """Into how many equal parts to cut the batch."""
     batch = x.shape[0]
-    if not isinstance(batch, int):
+    # A 1x1 kernel makes no patches, and whole it needs no transposes between layers.
+    if not isinstance(batch, int) or all(window.taps == 1 for window in windows):
         return 1
     each = x.shape[1] * x.dtype.itemsize * math.prod(w.taps * w.count for w in windows)
     fitting = (n for n in range(1, batch) if batch % n == 0 and batch // n * each <= PATCH_BYTES)

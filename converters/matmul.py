@@ -12,7 +12,7 @@ from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
 
 # Up to this many rows, the CPU multiplies faster with the weight on the left.
-FEW_ROWS = 64
+FEW_ROWS = 128
 
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
@@ -32,7 +32,10 @@ def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
     if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
         return False
     is_transposed = ctx.spec("mat2").stride == (1, b.shape[0])
-    return is_transposed and 0 < a.shape[0] <= max(1, min(FEW_ROWS, b.shape[1] // 4))
+    rows = a.shape[0]
+    # Rows become the kernel's columns, and past the first tile a partly filled one costs too much.
+    fills_tiles = rows <= 64 or rows % 32 == 0
+    return is_transposed and fills_tiles and 0 < rows <= max(1, min(FEW_ROWS, b.shape[1] // 4))
 
 
 def contract(a: Array, b: Array, precision: str | None = None) -> Array:

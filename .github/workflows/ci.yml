@@ -38,7 +38,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [conformance, models, endurance, pretrained]
+        target: [conformance, models, endurance, test-slow]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -68,6 +68,7 @@ print(json.dumps({**vars(torch2xla.stats()), **counters["aot_autograd"]}))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder_and_a_third_skips_aot_autograd_and_xla(folder):
     def start():
         return subprocess.Popen([sys.executable, "-c", SCRIPT, folder], stdout=subprocess.PIPE)

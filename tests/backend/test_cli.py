@@ -49,6 +49,7 @@ def test_inputs_are_made_up_for_each_kind_of_model(family, tmp_path):
     assert sorted(inputs) == names and not model.training
 
 
+@pytest.mark.slow
 def test_check_reports_on_a_folder(tmp_path, capsys):
     FAMILIES["text"][0]().save_pretrained(tmp_path)
     assert main(["check", str(tmp_path)]) == 0

@@ -54,6 +54,7 @@ def assert_training_follows_eager(model, make_optimizer, loss_of, batches):
     assert actual[-1] < actual[0]
 
 
+@pytest.mark.slow
 def test_a_small_llama_trains_as_in_eager():
     sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
     assert_training_follows_eager(

@@ -31,6 +31,7 @@ def test_a_gpu_that_only_torch_sees(two_cpus, monkeypatch, capsys):
     assert "torch2xla[cuda]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_importing_does_not_start_jax():
     """Else JAX would take the GPU's memory, and jax.distributed.initialize would be too late."""
     code = (

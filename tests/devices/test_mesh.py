@@ -37,7 +37,7 @@ def largest_share(tensors):
 @pytest.mark.parametrize(
     ("axes", "shardings", "share"),
     [
-        ({"data": 8}, "data", 1.0),
+        pytest.param({"data": 8}, "data", 1.0, marks=pytest.mark.slow),
         ({"data": 8}, "fsdp", 0.125),
         ({"data": 2, "model": 4}, TENSOR_PARALLEL, 0.36),
     ],

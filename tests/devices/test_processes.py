@@ -44,6 +44,7 @@ def run(tmp_path):
     return torch.load(folder / "report"), torch.load(folder / "checkpoint")
 
 
+@pytest.mark.slow
 def test_training_a_kill_a_checkpoint_and_distributed_data_parallel(run):
     report, (weights, state) = run
     model, optimizer, data = setup()

@@ -184,6 +184,7 @@ def test_a_decode_step_moves_no_weight_and_no_cache(remote, traffic):
     assert len(steps) == 6 and all(0 < sum(sizes) < 2 * smallest_cache for sizes in steps[2:])
 
 
+@pytest.mark.slow
 def test_a_cache_on_the_device_is_fetched_for_beams_growth_and_a_second_turn(remote, monkeypatch):
     monkeypatch.setattr("torch2xla.module.generation.cache.MAX_RESERVED", 2)
     model = tiny_llama(num_hidden_layers=1, max_position_embeddings=256).eval()
@@ -197,6 +198,7 @@ def test_a_cache_on_the_device_is_fetched_for_beams_growth_and_a_second_turn(rem
         torch.testing.assert_close(*(x.past_key_values.layers[0].keys for x in (actual, expected)))
 
 
+@pytest.mark.slow
 def test_pytorch_sees_the_cache_after_a_graph_break(remote, monkeypatch):
     model, prompt = tiny_llama(num_hidden_layers=1).eval(), torch.randint(3, 64, (1, 5))
     attend = torch.compiler.disable(ALL_ATTENTION_FUNCTIONS["sdpa"])

@@ -55,6 +55,7 @@ def logistic(x):
     return 1 / (1 + jnp.exp(-x))
 
 
+@pytest.mark.slow
 def test_a_wrong_converter_is_named_in_twelve_layers_and_the_script_reproduces_it():
     model, x = nn.Sequential(*(Layer(i == 9) for i in range(12))), torch.randn(4, 8)
     compiled = compile_strict(model, verify=True)

@@ -28,7 +28,8 @@ def together(work):
 @pytest.mark.parametrize(
     "compile_",
     [
-        compile_strict,
+        # With fullgraph, torch 2.11 flips a switch for the whole process, and threads race on it.
+        lambda model: compile_strict(model, fullgraph=False),
         lambda model: torch2xla.wrap(model, strict=True),
         lambda model: torch2xla.wrap(model, strict=True, device=jax.devices("cpu")[1]),
     ],

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -11,6 +13,7 @@ def run(monkeypatch, name, *args):
     return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_finetune_with_optax(monkeypatch):
     assert run(monkeypatch, "finetune_with_optax.py")["accuracy"] > 0.9
 

@@ -55,6 +55,7 @@ def test_bert_runs_at_other_sizes_in_a_process_without_torch(build, tmp_path):
         exported.call(*[array(padded(1, 33)[0])], attention_mask=array(padded(1, 33)[1]))
 
 
+@pytest.mark.slow
 def test_gpt2_with_weights_passed_in_for_every_platform():
     model, ids = tiny_gpt2(), torch.randint(50, (2, 5))
     shapes = {"input_ids": {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, "use_cache": None}

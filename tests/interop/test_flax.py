@@ -104,6 +104,7 @@ class Net(nnx.Module):
         return self.layers[1](self.dropout(nnx.relu(self.norm(self.layers[0](x)))))
 
 
+@pytest.mark.slow
 def test_from_flax_matches_flax_in_both_modes():
     net, x = Net(nnx.Rngs(0)), torch.randn(8, 4)
     model = torch2xla.from_flax(net)

@@ -47,6 +47,7 @@ def test_bert_has_torchs_gradients_and_takes_new_shapes_and_keywords():
     assert_close(hidden(out), hidden(model(x, attention_mask=mask)))
 
 
+@pytest.mark.slow
 def test_gpt2_keeps_tied_weights_as_one_and_returns_its_cache_as_tuples():
     model, x = tiny_gpt2(), ids(2, 5)
     fn, params, buffers = torch2xla.to_jax(model, (x,))

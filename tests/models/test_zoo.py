@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import torch2xla
 from tests.models.zoo import ZOO
 
-QUICK = ("llama", "torchvision_densenet", "lstm_tagger")
+QUICK = ("llama",)
 HEAVY_OP = re.compile(
     r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|encoder_layer|einsum|lstm|rnn|gru)"
 )

@@ -56,7 +56,7 @@ def test_greedy_search_loops_inside_xla():
     assert grown.xla_calls == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
 def test_ten_prompts_take_few_compiles(kind):
     fast = wrap(tiny(kind))
     sizes = zip(range(5, 61, 6), (50, 10, 33, 21, 47, 12, 28, 40, 15, 50), strict=True)
@@ -76,6 +76,7 @@ def test_sequences_of_a_padded_batch_end_on_their_own():
         assert_generates_as_eager(fast, **batch, max_length=21, eos_token_id=stops)
 
 
+@pytest.mark.slow
 def test_the_cache_grows_past_what_was_reserved(monkeypatch):
     monkeypatch.setattr("torch2xla.module.generation.cache.MAX_RESERVED", 8)
     arguments = {**prompts(5), "max_new_tokens": 140, "eos_token_id": None}
@@ -127,7 +128,7 @@ def test_settings_that_need_python_between_tokens_share_one_step():
     assert grown.xla_compiles == 0
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("bart", marks=pytest.mark.slow)])
 def test_beam_search_hides_its_padding_from_every_output(kind):
     assert_generates_as_eager(
         wrap(tiny(kind, attn_implementation="eager")),
@@ -159,12 +160,14 @@ def test_a_second_turn_continues_from_the_returned_cache():
     torch.testing.assert_close(actual, chat(model), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_whisper():
     fast, features = wrap(tiny("whisper")), torch.randn(2, 8, 20)
     grown = assert_generates_as_eager(fast, input_features=features, max_new_tokens=20)
     assert grown.xla_calls == 3
 
 
+@pytest.mark.slow
 def test_hooks_see_each_step_once_and_no_padding():
     model, seen = tiny("gpt2"), []
     model.transformer.ln_f.register_forward_hook(lambda m, args, out: out.flip(1))
@@ -176,6 +179,7 @@ def test_hooks_see_each_step_once_and_no_padding():
     assert len(seen) == 8
 
 
+@pytest.mark.slow
 def test_a_graph_break_in_the_model_leaves_the_loop_to_python():
     model = tiny("gpt2")
     head = model.lm_head.forward
@@ -188,6 +192,7 @@ def test_a_graph_break_in_the_model_leaves_the_loop_to_python():
     assert_generates_as_eager(torch2xla.wrap(model), **prompts(5), max_new_tokens=6)
 
 
+@pytest.mark.slow
 def test_running_out_of_positions_raises_as_in_eager():
     fast = wrap(tiny("gpt2", n_positions=12))
     with pytest.raises(IndexError):
@@ -208,13 +213,14 @@ def test_concurrent_first_calls():
     assert grown.xla_compiles == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This call has a new shape")
 @pytest.mark.parametrize(
     ("kind", "setting", "reason"),
     [
         ("gpt2", {"use_cache": False}, "use_cache is off"),
-        pytest.param("gpt_neo", {}, "does not declare support", marks=pytest.mark.slow),
-        pytest.param("mamba", {}, "does not declare support", marks=pytest.mark.slow),
+        ("gpt_neo", {}, "does not declare support"),
+        ("mamba", {}, "does not declare support"),
     ],
 )
 def test_without_a_static_cache_it_says_why(kind, setting, reason):
@@ -230,6 +236,7 @@ def test_transformers_is_handed_our_call_in_place_of_inductors():
     assert fast.get_compiled_call(transformers.CompileConfig()) == fast.__call__
 
 
+@pytest.mark.slow
 def test_peft():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)

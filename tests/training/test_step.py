@@ -31,6 +31,7 @@ def test_a_hugging_face_model_with_tied_weights():
     assert twins.models[0].lm_head.weight is twins.models[0].model.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_that_logs_a_warning():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -118,6 +119,7 @@ def test_side_effects_happen_at_every_call():
         assert model.latest == seen[-1]
 
 
+@pytest.mark.slow
 def test_each_batch_size_is_compiled():
     twins = Twins(mlp(), adamw)
     assert twins.run([batches(1, size)[0] for size in (8, 5, 6, 5)]).xla_compiles == 3

@@ -28,6 +28,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from torch2xla._torch import backports
+
+backports.apply()
+
 __all__ = [
     "FakeTensorMode",
     "HigherOrderOperator",

@@ -17,6 +17,8 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.utils import CleanupManager
 from torch.nn.modules import module as nn_module
 
+from torch2xla._torch import backports
+
 __all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
 
 GLOBAL_HOOKS = (
@@ -45,6 +47,10 @@ def dynamo_decorator(
     if isinstance(context, eval_frame.OptimizeContext):  # else Dynamo is switched off
         stock: Any = context.callback
         context.callback = make_callback(stock._torchdynamo_orig_backend, stock.hooks)
+        if backports.IS_NEEDED:
+            # The callback still refuses graph breaks. This flag only sets a switch for the whole
+            # process, which racing threads leave on, and then no later graph break is compiled.
+            context.fullgraph = False
     return context
 
 

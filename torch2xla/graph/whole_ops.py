@@ -23,9 +23,16 @@ def interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.nn.functional.interpolate(*args, **kwargs)
 
 
+def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """In torch 2.11, the Python rule counts a row's padding as labels."""
+    with no_python_dispatcher():
+        return torch.nn.functional.multilabel_margin_loss(*args, **kwargs)
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **recurrent.REPLACEMENTS,
     torch.nn.functional.interpolate: interpolate,
+    torch.nn.functional.multilabel_margin_loss: multilabel_margin_loss,
 }
 
 
