@@ -126,7 +126,12 @@ def attend_backward(
     dropout: Array | None = None,
 ) -> tuple[Array, Array, Array, Array]:
     """The gradients of the query, key, value and scores (so of an additive mask), widened."""
-    weights = lax.exp(_scores(query, key, mask, causal, scale) - logsumexp[..., None])
+    scores = _scores(query, key, mask, causal, scale)
+    if logsumexp.dtype == scores.dtype:
+        weights = lax.exp(scores - logsumexp[..., None])
+    else:  # torch 2.11 traces it as float32 for float64 inputs too
+        weights, total, _ = masked_exponentials(scores, (3,))
+        weights = weights / total
     grad_rows = _by_key_head(grad, key)
     grad_weights = _contract(grad_rows, 3, value, 3).reshape(weights.shape)
     dropped = weights

@@ -29,14 +29,14 @@ def test_padding_before_a_convolution():
 def test_repeated_key_heads():
     def fn(q, k, v):
         def repeat(x, axis):
-            shape = [2, 2, 5, 4]
+            shape = [2, 2, 5, 8]
             shape.insert(axis, 3)
-            return x.unsqueeze(axis).expand(shape).reshape(2, 6, 5, 4)
+            return x.unsqueeze(axis).expand(shape).reshape(2, 6, 5, 8)
 
         # Only the first repeats each head beside itself.
         return [F.scaled_dot_product_attention(q, repeat(k, a), repeat(v, a)) for a in (2, 1)]
 
-    assert_matches_eager(fn, randn(2, 6, 3, 4), randn(2, 2, 5, 4), randn(2, 2, 5, 4), grad=True)
+    assert_matches_eager(fn, randn(2, 6, 4, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 8), grad=True)
 
 
 @pytest.mark.parametrize("scores", [1, 300])
@@ -48,8 +48,7 @@ def test_attention_in_blocks(monkeypatch, scores):
         return [attend(q, k, v, m, is_causal=m is None, enable_gqa=True) for m in masks]
 
     masks = [None, torch.rand(5, 6) > 0.3, torch.randn(4, 4, 1, 6, dtype=torch.float64)]
-    # A square width: torch 2.11 rounds the scale to float32 in the backward pass.
-    inputs = randn(4, 4, 5, 16), randn(4, 2, 6, 16), randn(4, 2, 6, 16)
+    inputs = randn(4, 4, 5, 8), randn(4, 2, 6, 8), randn(4, 2, 6, 8)
     assert_matches_eager(fn, *inputs, masks, grad=True)
 
 

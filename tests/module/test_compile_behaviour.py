@@ -130,6 +130,8 @@ def test_stances_on_recompiling(compiled, x):
 @pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
 @torch.no_grad()
 def test_stances_that_delay(compiled, stance, request):
+    if torch.__version__ < "2.14" and compiled is torch_compile and "aot" in stance:
+        pytest.skip("torch calls any backend at once under this stance")
     # These stances count calls by file and line, and reset() leaves the counts.
     fast = compiled(eval(compile("lambda x: x.sin() * 2", request.node.name, "eval"), {}))
     with torch.compiler.set_stance(stance), counted() as grown:

@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 import torch
+from torch._dynamo import config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch.fx import _symbolic_trace
 
@@ -33,5 +34,10 @@ def apply() -> None:
     if IS_NEEDED:
         _symbolic_trace.is_fx_symbolic_tracing = _is_tracing_in_this_thread
         CatchErrorsWrapper.__call__ = _convert_again_after_a_mode  # type: ignore[method-assign]
+        # This shortcut misses requires_grad_() on a parameter, which would then never train.
+        config.skip_tensor_guards_with_matching_dict_tags = False
         # It has no result, so it would be dropped, and a singular matrix would not raise.
         torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+        # With no GPU, the first thread to trace installs a device guard that dies with the thread.
+        if torch.cuda.device_count() == 0:
+            torch._C._ensureCUDADeviceGuardSet()
