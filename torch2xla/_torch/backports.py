@@ -6,13 +6,14 @@ import traceback
 from typing import Any
 
 import torch
-from torch._dynamo import config
+from torch._dynamo import config, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch.fx import _symbolic_trace
 
 IS_NEEDED = torch.__version__ < "2.14"
 
 _is_tracing_anywhere = _symbolic_trace.is_fx_symbolic_tracing
+_whole_config_for_logging = utils._get_dynamo_config_for_logging
 _convert = CatchErrorsWrapper.__call__
 
 
@@ -30,12 +31,19 @@ def _convert_again_after_a_mode(self: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _config_for_logging() -> str | None:
+    with config.patch(ignore_logging_functions=set()):
+        return _whole_config_for_logging()
+
+
 def apply() -> None:
     if IS_NEEDED:
         _symbolic_trace.is_fx_symbolic_tracing = _is_tracing_in_this_thread
         CatchErrorsWrapper.__call__ = _convert_again_after_a_mode  # type: ignore[method-assign]
         # This shortcut misses requires_grad_() on a parameter, which would then never train.
         config.skip_tensor_guards_with_matching_dict_tags = False
+        # train_step puts functions in this set, and Dynamo logs a traceback as it sorts them.
+        utils._get_dynamo_config_for_logging = _config_for_logging
         # It has no result, so it would be dropped, and a singular matrix would not raise.
         torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
         # With no GPU, the first thread to trace installs a device guard that dies with the thread.
