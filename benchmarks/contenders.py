@@ -85,7 +85,8 @@ def _loss(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
 CONTENDERS = {
     "eager": Contender(None),
     "inductor": Contender("inductor"),
-    "inductor-frozen": Contender("inductor", frozen=True),
+    # Without the option, Dynamo would take the two Inductors for one, and reuse the unfrozen graph.
+    "inductor-frozen": Contender("inductor", {"freezing": True}, frozen=True),
     "inductor-reduce-overhead": Contender("inductor", mode="reduce-overhead"),
     "xla": Contender("xla_jax"),
     "xla-frozen": Contender("xla_jax", {"freeze": True}, frozen=True),

@@ -43,7 +43,7 @@ def run_workload(name: str, args: argparse.Namespace) -> dict[str, Any]:
     contenders = [c for c in SUITES[args.suite][1] if CONTENDERS[c].suits(ALL_WORKLOADS[name])]
     result: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
-        setup = measure.Setup(name, args.device, args.pretrained, folder)
+        setup = measure.Setup(name, args.device, args.pretrained, args.keep_compiles or folder)
         # The GPU suite has to end within nine minutes.
         if args.suite == "cpu" and not args.steady_only:
             for caches, names in (("cold", ["eager"]), ("cold", _COMPILERS), ("warm", _COMPILERS)):
@@ -60,12 +60,16 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--pretrained", action="store_true", help="download trained weights")
     parser.add_argument("--steady-only", action="store_true", help="skip first calls and memory")
+    parser.add_argument("--keep-compiles", metavar="FOLDER", help="for repeated --steady-only runs")
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each workload")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--resume", action="store_true", help="keep the results in --output")
     args = parser.parse_args()
     if unknown := set(args.only) - {*ALL_WORKLOADS, *OVERHEADS}:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+
+    if args.keep_compiles and not args.steady_only:
+        parser.error("--keep-compiles needs --steady-only: a first call is timed with empty caches")
 
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / "results.json"

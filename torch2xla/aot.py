@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch
 from torch import fx
 
 from torch2xla import _torch
-from torch2xla._torch.aot_cache import aot_cache
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.checkpointing import save_random_draws
@@ -23,12 +23,15 @@ from torch2xla.graph.spec import describe
 from torch2xla.graph.whole_ops import keep_ops_whole
 from torch2xla.overlap import OverlapCheck, eager_on_overlap, share_storage
 from torch2xla.runtime.cache import DiskCache, cache_key, tracing_switches
+from torch2xla.runtime.trace_key import key_for
 
 # Takes a captured graph. What it returns takes the graph's inputs as one list.
 Build = Callable[[fx.Graph], Callable[[list[Any]], Any]]
 
 # A graph that comes out of the cache learns here how this compile wants it built.
 _build: ContextVar[Build] = ContextVar("build")
+# Stored in place of a graph that cannot run without AOTAutograd's wrappers.
+_NEEDS_WRAPPERS = b""
 
 
 class AtenGraph(_torch.OutputCode):
@@ -70,40 +73,90 @@ def to_aten(
 ) -> Callable[..., Any]:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module)
-    caching: Any = nullcontext()
-    writes = has_effects = False
+    writes = False
 
     def build_and_note(graph: fx.Graph) -> Callable[[list[Any]], Any]:
         nonlocal writes
         writes = writes or bool(OverlapCheck(graph).written)
         return build(graph)
 
+    compile_ = _for_inference if _is_plain_inference(example_inputs) else _with_wrappers
+    compiled = compile_(module, example_inputs, build_and_note, disk)
+    return eager_on_overlap(compiled, module) if writes and not strict else compiled
+
+
+def _trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
+    # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
+    aot = _torch.aot_autograd(
+        **compilers, partition_fn=_partition, keep_inference_input_mutations=True
+    )
+    return aot(module, inputs)
+
+
+def _is_plain_inference(inputs: Sequence[Any]) -> bool:
+    return not (
+        any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in inputs)
+        or (torch.is_grad_enabled() and any(value.requires_grad for value in inputs))
+        or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        or share_storage(inputs)
+    )
+
+
+def _for_inference(
+    module: fx.GraphModule, inputs: Sequence[Any], build: Build, disk: DiskCache | None
+) -> Callable[..., Any]:
+    """Most such graphs need none of AOTAutograd's wrappers, nor its cache, whose key is slow."""
+    fakes = [node.meta.get("example_value") for node in placeholders(module.graph)]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    key = key_for(f"inference {modes}", module, fakes)
+    stored = disk.load(key) if disk and key else None
+    if key is None or stored == _NEEDS_WRAPPERS:
+        return _with_wrappers(module, inputs, build, disk)
+    bare = AtenGraph(serialize.loads(stored), build) if stored else None
+
+    def compiler(aten_module: fx.GraphModule, _: Any, is_inference: bool = False) -> AtenGraph:
+        nonlocal bare
+        graph = AtenGraph(capture(aten_module), build)
+        if is_inference and _torch.adds_nothing_at_run_time(len(inputs), graph.graph):
+            bare = graph
+        return graph
+
+    if bare is None:
+        inference = partial(compiler, is_inference=True)
+        wrapped = _trace(module, inputs, fw_compiler=compiler, inference_compiler=inference)
+        if disk:
+            disk.store(key, serialize.dumps(bare.graph) if bare else _NEEDS_WRAPPERS)
+        if bare is None:
+            return wrapped
+    run = bare
+    return lambda *args: run(list(args))
+
+
+def _with_wrappers(
+    module: fx.GraphModule, inputs: Sequence[Any], build: Build, disk: DiskCache | None
+) -> Callable[..., Any]:
+    caching: Any = nullcontext()
+    has_effects = False
+
     def compiler(aten_module: fx.GraphModule, _: Any) -> AtenGraph:
         nonlocal has_effects
         has_effects = has_effects or any(map(is_effect, aten_module.graph.nodes))
-        return AtenGraph(capture(aten_module), build_and_note)
+        return AtenGraph(capture(aten_module), build)
 
     forward: Any = compiler
     # Inputs that share memory are traced differently, and torch's key does not tell them apart.
-    if disk and all(map(_is_cacheable, all_nodes(module))) and not share_storage(example_inputs):
+    if disk and all(map(_is_cacheable, all_nodes(module))) and not share_storage(inputs):
         caching = _cached_in(disk, module)
         forward = _torch.SerializableAOTDispatchCompiler(AtenGraph, compiler)
-    # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
-    aot = _torch.aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=compiler,
-        partition_fn=_partition,
-        keep_inference_input_mutations=True,
-    )
-    token = _build.set(build_and_note)
+    token = _build.set(build)
     try:
         with caching as folder:
-            compiled = aot(module, example_inputs)
+            compiled = _trace(module, inputs, fw_compiler=forward, bw_compiler=compiler)
             if folder and has_effects:  # after a hit, torch would not pass the effects' tokens
                 shutil.rmtree(folder)
     finally:
         _build.reset(token)
-    return eager_on_overlap(compiled, module) if writes and not strict else compiled
+    return compiled
 
 
 @contextmanager
@@ -112,7 +165,7 @@ def _cached_in(disk: DiskCache, module: fx.GraphModule) -> Iterator[Path | None]
     # torch's key leaves out what our messages quote, and some of the switches.
     inputs = [describe(node.meta.get("example_value")) for node in placeholders(module.graph)]
     key = cache_key(module.code, inputs, tracing_switches(), origins(module))
-    with disk.folder(key) as folder, aot_cache(folder) if folder else nullcontext():
+    with disk.folder(key) as folder, _torch.aot_cache(folder, key) if folder else nullcontext():
         yield folder
 
 

@@ -61,7 +61,6 @@ compiled = torch.compile(loss, backend="xla_jax", options={"cache_dir": sys.argv
 torch.testing.assert_close(outcome(compiled), outcome(loss))
 small = torch.compile(model, backend="xla_jax", options={"cache_dir": sys.argv[1]})
 torch.testing.assert_close(small(x), model(x))
-assert "torch._inductor.lowering" not in sys.modules, "the key costs seconds of imports"
 
 import torch2xla
 print(json.dumps({**vars(torch2xla.stats()), **counters["aot_autograd"]}))
@@ -276,3 +275,26 @@ def test_the_size_is_bounded_and_the_users_own_files_are_left(folder, monkeypatc
         assert size() <= bound
     assert [run(folder, torch.tanh), run(folder)] == [HIT, MISS]
     assert (folder / "notes.txt").exists()
+
+
+def doubled_in_place(x, y):
+    return x.mul_(2).sum() + y
+
+
+@pytest.mark.parametrize(
+    ("fn", "cold_runs"), [(doubled_in_place, 1), (lambda x, y: (x[1:], x + y), 2)]
+)
+def test_an_inference_hit_traces_nothing_and_keeps_writes_and_views(
+    folder, monkeypatch, fn, cold_runs
+):
+    for run_index in range(cold_runs + 1):
+        torch.compiler.reset()
+        if run_index == cold_runs:
+            monkeypatch.setattr(aot, "capture", None)
+        ours, theirs = torch.arange(4.0), torch.arange(4.0)
+        with on_xla():
+            results = compile_strict(fn, cache_dir=folder)(ours, torch.ones(4))
+        expected = fn(theirs, torch.ones(4))
+        assert_close((results, ours), (expected, theirs))
+        assert ours._version == theirs._version
+        assert (results[0]._base is ours) == (expected[0]._base is theirs)

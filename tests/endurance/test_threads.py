@@ -28,8 +28,10 @@ def together(work):
 @pytest.mark.parametrize(
     "compile_",
     [
-        # With fullgraph, torch 2.11 flips a switch for the whole process, and threads race on it.
-        lambda model: compile_strict(model, fullgraph=False),
+        pytest.param(
+            compile_strict,
+            marks=pytest.mark.skipif(torch.__version__ < "2.14", reason="torch.compile races"),
+        ),
         lambda model: torch2xla.wrap(model, strict=True),
         lambda model: torch2xla.wrap(model, strict=True, device=jax.devices("cpu")[1]),
     ],

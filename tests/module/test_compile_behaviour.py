@@ -85,6 +85,8 @@ def test_dispatch_modes_see_each_op_once(compiled, x):
     assert flops(fast) == flops(model) > 0
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         assert fast(mode.from_tensor(x)).fake_mode is mode
+    if torch.__version__ < "2.14" and compiled is torch_compile:
+        torch.compiler.reset()  # Dynamo has given up on this code for good
     with on_xla():
         assert_close(fast(x), model(x))
 

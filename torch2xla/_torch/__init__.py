@@ -1,13 +1,15 @@
 """Private torch names, and the differences between supported torch versions.
 
-Those that only one feature needs are in the submodules.
+Those that only `wrap` and `explain`, the JAX bridges or `train_step` need are in the submodules.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import default_partition
 from torch._inductor.output_code import OutputCode
@@ -27,10 +30,6 @@ from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-from torch2xla._torch import backports
-
-backports.apply()
 
 __all__ = [
     "FakeTensorMode",
@@ -49,6 +48,14 @@ __all__ = [
 ]
 
 Decompositions = dict[Any, Callable[..., Any]]
+
+IS_BEFORE_2_14 = torch.__version__ < "2.14"
+if IS_BEFORE_2_14:
+    # The op has no result, so tracing would drop it, and a singular matrix would not raise.
+    torch.fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+    # With no GPU, the first thread to trace would install a device guard that dies with it.
+    if torch.cuda.device_count() == 0:
+        torch._C._ensureCUDADeviceGuardSet()
 
 no_torch_function = torch._C.DisableTorchFunction
 from_dlpack_capsule = torch._C._from_dlpack
@@ -124,6 +131,37 @@ def neutral_dispatch() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def aot_cache(folder: Path, tag: str) -> Iterator[None]:
+    """Has AOTAutograd keep whole results in `folder`, the backward graph included."""
+    # Not mock.patch.dict, which empties the whole environment for a moment under other threads.
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    users, os.environ[name] = os.environ.get(name), str(folder)
+    try:
+        with (
+            aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        ):
+            yield
+    finally:
+        if users is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = users
+
+
+def adds_nothing_at_run_time(input_count: int, graph: torch.fx.Graph) -> bool:
+    """Inside AOTAutograd's inference compiler: whether its wrappers would only call the graph."""
+    meta: Any = torch._guards.TracingContext.get().fw_metadata
+    return len(graph.find_nodes(op="placeholder")) == input_count and not (
+        meta.num_outputs_aliased
+        or meta.num_mutated_inp_runtime_indices
+        or meta.num_intermediate_bases
+        or meta.tokens
+        or meta.grad_enabled_mutation is not None
+    )
+
+
 def source_name(placeholder: torch.fx.Node) -> str:
     """The Python expression by which Dynamo reaches one of its graph's inputs."""
     name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
@@ -153,7 +191,7 @@ def has_native_holders(tensor: torch.Tensor) -> bool:
 
 
 # At a bound, clamp's input got the whole gradient. Now it gets none, or half against a tensor.
-CLAMP_WINS_TIES = torch.__version__ < "2.14"
+CLAMP_WINS_TIES = IS_BEFORE_2_14
 CAN_SWAP_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
 
 

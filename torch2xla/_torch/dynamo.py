@@ -17,7 +17,7 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.utils import CleanupManager
 from torch.nn.modules import module as nn_module
 
-from torch2xla._torch import backports
+from torch2xla._torch import IS_BEFORE_2_14
 
 __all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
 
@@ -35,6 +35,9 @@ _ISOLATED = (
     else {}
 )
 
+# This shortcut missed requires_grad_() on a parameter, which then never trained.
+GUARD_SETTINGS = {"skip_tensor_guards_with_matching_dict_tags": False} if IS_BEFORE_2_14 else {}
+
 
 def dynamo_decorator(
     backend: Callable[..., Any],
@@ -47,7 +50,7 @@ def dynamo_decorator(
     if isinstance(context, eval_frame.OptimizeContext):  # else Dynamo is switched off
         stock: Any = context.callback
         context.callback = make_callback(stock._torchdynamo_orig_backend, stock.hooks)
-        if backports.IS_NEEDED:
+        if IS_BEFORE_2_14:
             # The callback still refuses graph breaks. This flag only sets a switch for the whole
             # process, which racing threads leave on, and then no later graph break is compiled.
             context.fullgraph = False
@@ -57,6 +60,16 @@ def dynamo_decorator(
 def convert_unfiltered(callback: CatchErrorsWrapper, frame: Any, entry: Any, state: Any) -> Any:
     """Compiles a frame even if it is in one of the files that Dynamo skips."""
     return callback._torchdynamo_orig_backend(frame, entry, callback.hooks, state, skip=1)
+
+
+def is_another_threads_trace(error: RuntimeError) -> bool:
+    """torch 2.11 refuses to start a compiled call while any thread traces with FX."""
+    tracing = torch.fx.Tracer.trace.__code__
+    return (
+        "using FX to symbolically trace" in str(error)
+        and len(traceback.extract_tb(error.__traceback__)) == 2  # so nothing has run yet
+        and not any(frame.f_code is tracing for frame, _ in traceback.walk_stack(None))
+    )
 
 
 def stance() -> str:

@@ -19,6 +19,8 @@ from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch2xla._torch import IS_BEFORE_2_14
+
 __all__ = ["TorchDispatchMode", "from_fun", "to_fun"]
 
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit)
@@ -48,7 +50,21 @@ def functional_tracing() -> Iterator[None]:
 def one_time_logging_skipped() -> Any:
     """transformers adds these methods to Logger, and each call of one would break the graph."""
     methods = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
-    return config.patch(ignore_logging_functions=config.ignore_logging_functions | methods - {None})
+    ignored = {*config.ignore_logging_functions, *methods} - {None}
+    return config.patch(ignore_logging_functions=_Unlogged(ignored) if IS_BEFORE_2_14 else ignored)
+
+
+class _Unlogged(dict[str, None]):
+    """A set that JSON sees as empty. Dynamo 2.11 logs its settings, and fails on a function."""
+
+    def __init__(self, members: set[Any]) -> None:
+        self.members = members
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.members)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.members
 
 
 def was_written(functional: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -76,6 +77,10 @@ class Entry:
                 return run(*args)
             except CompiledMeanwhile:
                 pass
+            except RuntimeError as error:
+                if not dynamo.is_another_threads_trace(error):
+                    raise
+                time.sleep(0.01)
 
     def _for_global_hooks(self) -> Callable[..., Any]:
         """Dynamo has no guard on the global hooks, so each set of them gets graphs of its own."""

@@ -36,6 +36,7 @@ class CompiledMeanwhile(BaseException):
 def tracing_settings(graphs_of_others: int = 0) -> AbstractContextManager[Any]:
     config = dynamo.config
     return config.patch(
+        **dynamo.GUARD_SETTINGS,
         allow_rnn=True,
         skip_nnmodule_hook_guards=False,  # else a module's first hook would go unnoticed
         recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT) + graphs_of_others,

@@ -26,8 +26,8 @@ from torch2xla.module.compiler import Entry
 from torch2xla.module.settings import Settings
 from torch2xla.options import Options
 from torch2xla.runtime.cache import DiskCache
+from torch2xla.runtime.trace_key import key_for
 from torch2xla.training.errors import CannotFuse
-from torch2xla.training.loss_cache import key_for
 from torch2xla.training.tracing import Traced, trace_functional
 
 
@@ -114,7 +114,7 @@ def _backend(
     keep_ops_whole(module)
     fake_mode, fakes = training.backend_fakes(examples)
     disk = DiskCache.open(options)
-    key = disk and key_for(module, fakes)
+    key = disk and key_for("loss", module, fakes)
     if disk and key and (entry := disk.load(key)):
         graph = LossGraph(Traced(serialize.loads(entry[0]), entry[1]), entry[2])
     else:

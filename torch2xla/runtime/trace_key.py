@@ -1,4 +1,4 @@
-"""The disk cache's key for a traced loss, so that a new process need not trace the backward."""
+"""The disk cache's key for a Dynamo graph's trace, so that a new process need not repeat it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LITERALS = (
 )
 
 
-def key_for(module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
+def key_for(purpose: str, module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
     """None if the trace depends on more than a key can cover."""
     parts = list(module.modules())
     if not all(isinstance(part, fx.GraphModule) for part in parts):
@@ -31,9 +31,10 @@ def key_for(module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
     if not all(isinstance(fake, Tensor) for fake in fakes) or not all(map(_is_settled, nodes)):
         return None
     return cache_key(
+        purpose,
         [part.code for part in parts],
         origins(module),
-        [(describe(fake), fake.requires_grad, fake.is_conj()) for fake in fakes],
+        [(describe(fake), fake.requires_grad, fake.is_conj(), fake.is_neg()) for fake in fakes],
         tracing_switches(),
     )
 
