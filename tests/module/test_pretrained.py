@@ -82,7 +82,9 @@ def test_the_embeddings_example():
 def test_the_lora_example():
     with on_xla() as grown:
         reloaded, prompt, tokens = example("lora")(["--steps", "3"])
-    assert grown.xla_calls == 3 * 2 + 2  # forward and backward, then the prompt and the loop
+    # GPT-2 logs a warning before its loss, which breaks the graph. So each step has two forward and
+    # two backward programs. Then come the prompt and the loop.
+    assert grown.xla_calls == 3 * 4 + 2
     assert all(p.any() for name, p in reloaded.named_parameters() if "lora_B" in name)
     assert torch.equal(tokens, reloaded.generate(**prompt, max_new_tokens=12))
 
