@@ -36,7 +36,9 @@ _ISOLATED = (
 )
 
 # This shortcut missed requires_grad_() on a parameter, which then never trained.
-GUARD_SETTINGS = {"skip_tensor_guards_with_matching_dict_tags": False} if IS_BEFORE_2_14 else {}
+GUARD_SETTINGS: dict[str, Any] = (
+    {"skip_tensor_guards_with_matching_dict_tags": False} if IS_BEFORE_2_14 else {}
+)
 
 
 def dynamo_decorator(

@@ -26,6 +26,7 @@ from torch2xla.module.compiler import Entry
 from torch2xla.module.settings import Settings
 from torch2xla.options import Options
 from torch2xla.runtime.cache import DiskCache
+from torch2xla.runtime.processes import refuse_in_forked_child
 from torch2xla.runtime.trace_key import key_for
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.tracing import Traced, trace_functional
@@ -129,6 +130,7 @@ def _backend(
 def _differentiate(
     module: fx.GraphModule, loss_position: int, fake_mode: Any, fakes: list[Any]
 ) -> LossGraph:
+    refuse_in_forked_child("trace a training step")  # autograd's threads are gone too
     differentiated: list[int] = []
 
     def forward_and_backward(*inputs: Any) -> list[Any]:
