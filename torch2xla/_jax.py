@@ -47,13 +47,7 @@ def last_output_only(closed: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(dce_jaxpr(closed.jaxpr, wanted, instantiate=True)[0], closed.consts)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Those of loops and inner functions too."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for body in jaxprs_in_params(equation.params):
-            yield from equations(body)
-
-
 def primitive_names(jaxpr: Any) -> set[str]:
-    return {equation.primitive.name for equation in equations(jaxpr)}
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    inner = (body for equation in jaxpr.eqns for body in jaxprs_in_params(equation.params))
+    return names.union(*map(primitive_names, inner))

@@ -298,3 +298,18 @@ def test_an_inference_hit_traces_nothing_and_keeps_writes_and_views(
         assert_close((results, ours), (expected, theirs))
         assert ours._version == theirs._version
         assert (results[0]._base is ours) == (expected[0]._base is theirs)
+
+
+def test_a_program_with_large_temporaries_is_cached(folder):
+    def fn(x, w):
+        steps = [(x @ w).sin()]
+        for _ in range(3):
+            steps.append((steps[-1] @ w).sin())
+        return sum((step @ w).mean() * steps[-1][0, 0] for step in steps)
+
+    x, w = torch.randn(2**18, 16), torch.randn(16, 16)
+    for hits in (0, 1):
+        torch.compiler.reset()
+        with on_xla() as grown:
+            compile_strict(fn, cache_dir=folder)(x, w)
+        assert grown.cache_hits == hits

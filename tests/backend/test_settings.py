@@ -111,14 +111,3 @@ def test_dropout_uses_one_mask_in_forward_and_backward():
         y.sum().backward()
     assert torch.equal(x.grad, y)
     assert y.eq(0).float().mean().item() == pytest.approx(0.25, abs=0.03)
-
-
-@pytest.mark.parametrize("megabytes", [12, 40])
-def test_large_temporaries_make_xla_print_nothing(megabytes, capfd):
-    def fn(x, w):
-        return ((x @ w).sin() @ w).cos() @ w
-
-    x, w = torch.randn(megabytes * 2**14, 16), torch.randn(16, 16) / 4
-    with on_xla():
-        torch.testing.assert_close(compile_strict(fn)(x, w), fn(x, w))
-    assert "heap" not in capfd.readouterr().err

@@ -38,7 +38,7 @@ def press_ctrl_c_in(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, interrupted)
 
 
-@pytest.mark.parametrize("place", [(tracing, "make_fx"), (executable, "_trace")])
+@pytest.mark.parametrize("place", [(tracing, "make_fx"), (executable, "_lower")])
 def test_ctrl_c_in_a_compile(place, monkeypatch):
     twins = twins_on(0)
     before = snapshot(twins.models[0], twins.optimizers[0])

@@ -30,7 +30,6 @@ from torch2xla.runtime import jax_settings
 from torch2xla.runtime.cache_programs import ProgramCache
 from torch2xla.runtime.devices import home_device, jax_device
 from torch2xla.runtime.placement import Placement
-from torch2xla.runtime.xla_options import default_options
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,8 @@ log = logging.getLogger(__name__)
 MIN_DONATED_BYTES = 4096
 SEED = jax.ShapeDtypeStruct((2,), np.int32)
 
+# By default XLA skips roundings such as float32 -> bfloat16 -> float32, which eager makes.
+_XLA_OPTIONS = {"xla_allow_excess_precision": False}
 _COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
 
 # A pure computation over arrays in torch's logical dimension order. It gives the new value of each
@@ -124,16 +125,15 @@ def compile_function(
     )
     if identity is None or (entry := cache.load(identity)) is None:
         with _compiling(options):
-            traces, notes = _trace(
+            lowered, notes = _lower(
                 function, signature, target, layout, not options.disposable_state
             )
-            lowered = list(map(_jax.lower, traces))
             code = [part.as_text() for part in lowered]
             # JAX sets up a custom call's library while lowering, so that cannot be skipped.
             by_code = identity is None or any("custom_call" in text for text in code)
             identity = (code, notes) if by_code else identity
             if not by_code or (entry := cache.load(identity)) is None:
-                xla_options = {**default_options(traces[0].jaxpr, target), **options.xla_options}
+                xla_options = {**_XLA_OPTIONS, **options.xla_options}
                 programs = [part.compile(xla_options) for part in lowered]
                 counters.count("xla_compiles")
                 # A Python callback is called through its address in this process.
@@ -182,13 +182,13 @@ def _compiling(options: Options) -> Iterator[None]:
         raise CompileError(explain(cause, user_line(), remedy)) from error
 
 
-def _trace(
+def _lower(
     function: Function,
     signature: Signature,
     target: Target,
     layout: Layout | None,
     guard_state: bool,
-) -> tuple[list[jax.stages.Traced], tuple[tuple[Check, ...], bool]]:
+) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
     """The main program and any precheck; then the checks, and whether it is random."""
     tracer = _Tracer(function, signature, target)
     whole = (
@@ -218,7 +218,7 @@ def _trace(
         traces[0] = trace(main or jaxpr_as_fun(jaxpr), signature.donated, out_shardings=outputs)
     elif main is not None:
         traces[0] = trace(main, signature.donated)
-    return traces, (tracer.checks, tracer.is_random)
+    return list(map(_jax.lower, traces)), (tracer.checks, tracer.is_random)
 
 
 def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[Array]]:
