@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 "

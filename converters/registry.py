@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.errors import Error
 from torch2xla.graph.ops import op_name
 

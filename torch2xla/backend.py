@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import fx
 
-from torch2xla import _torch
-from torch2xla.aot import Build, to_aten
+from torch2xla._compat import _torch
+from torch2xla.cache.folder import DiskCache
 from torch2xla.options import Options, parse_options
-from torch2xla.runtime import fallback, memory, segment, weights
-from torch2xla.runtime.cache import DiskCache
-from torch2xla.runtime.executor import CompiledGraph
-from torch2xla.runtime.freeze import FrozenGraph, frozen_inputs
+from torch2xla.runtime import fallback, segment
+from torch2xla.runtime.compiled_graph import CompiledGraph
+from torch2xla.runtime.crossing import memory
+from torch2xla.runtime.weights import declaring as weights
+from torch2xla.runtime.weights.frozen import FrozenGraph, frozen_inputs
+from torch2xla.tracing.aot import Build, to_aten
 
 
 def xla_jax(
@@ -68,6 +70,6 @@ def build_graph(graph: fx.Graph, options: Options) -> Callable[[list[Any]], Any]
     compiled = CompiledGraph(graph, options)
     if not options.verify:
         return compiled
-    from torch2xla.diagnostics.verify import VerifiedGraph  # that package imports this module
+    from torch2xla.verification.verify import VerifiedGraph  # that package imports this module
 
     return VerifiedGraph(graph, options, compiled)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from inspect import get_annotations
 from typing import Any, Self
 
-from torch2xla._torch import ShortenTraceback, dynamo_config, skip_code
+from torch2xla._compat._torch import ShortenTraceback, dynamo_config, skip_code
 
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 import torch2xla
 from tests.helpers import compile_strict, on_xla
-from torch2xla import aot
+from torch2xla.cache import folder as cache
 from torch2xla.converters import TABLE
-from torch2xla.runtime import cache
+from torch2xla.tracing import aot
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from torch2xla.errors import FallbackWarning
-from torch2xla.runtime import segment, shapes
+from torch2xla.runtime import segment
+from torch2xla.runtime.sizes import recurrence as shapes
 
 
 def compile_with(fn, dynamic=None, **options):

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch2xla
 from tests.helpers import compile_strict, on_xla
-from torch2xla.runtime import freeze
+from torch2xla.runtime.weights import frozen as freeze
 
 aten = torch.ops.aten
 

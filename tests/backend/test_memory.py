@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.helpers import compile_strict, on_xla
-from torch2xla import _torch
-from torch2xla.runtime import memory
+from torch2xla._compat import _torch
+from torch2xla.runtime.crossing import memory
 
 STATE = 4096
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from torch2xla.runtime import transfer
+from torch2xla.runtime.devices import transfer
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import on_xla
-from torch2xla import doctor
+from torch2xla.cli import doctor
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_gpu_that_only_torch_sees(two_cpus, monkeypatch, capsys):
 def test_importing_does_not_start_jax():
     """Else JAX would take the GPU's memory, and jax.distributed.initialize would be too late."""
     code = (
-        "import torch2xla.doctor, torch2xla.training, torch2xla._jax as p\n"
+        "import torch2xla.cli.doctor, torch2xla.training, torch2xla._compat._jax as p\n"
         "torch2xla.converters.TABLE.find('aten.add.Tensor')\n"
         "assert not p.has_started()"
     )

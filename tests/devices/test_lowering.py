@@ -6,15 +6,15 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
-from torch2xla._torch.training import one_time_logging_skipped
-from torch2xla.aot import to_aten
+from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.converters import Target
 from torch2xla.graph.ops import outputs, placeholders
-from torch2xla.graph.partition import partition
 from torch2xla.graph.spec import map_specs, spec_of
 from torch2xla.lowering.prepare import prepare
+from torch2xla.passes.partition import partition
+from torch2xla.runtime.compiled_graph import _Support
 from torch2xla.runtime.executable import SEED, Signature, _Tracer, stored
-from torch2xla.runtime.executor import _Support
+from torch2xla.tracing.aot import to_aten
 
 ALL = {**WORKLOADS, **GPU_WORKLOADS}
 QUICK = ("gpt-train",)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import Twins, batches, classify, language_loss, mlp, sgd, tiny_llama
-from torch2xla.runtime import residence
+from torch2xla.runtime.weights import residence
 
 TENSOR_PARALLEL = {
     r"[qkv]_proj|gate_proj|up_proj": P("model", None),

@@ -23,7 +23,7 @@ from tests.training.loops import (
     tiny_llama,
 )
 from torch2xla.errors import FallbackWarning
-from torch2xla.runtime import residence
+from torch2xla.runtime.weights import residence
 
 
 def arrays_of(tensor):
@@ -186,7 +186,7 @@ def test_a_decode_step_moves_no_weight_and_no_cache(remote, traffic):
 
 @pytest.mark.slow
 def test_a_cache_on_the_device_is_fetched_for_beams_growth_and_a_second_turn(remote, monkeypatch):
-    monkeypatch.setattr("torch2xla.module.generation.cache.MAX_RESERVED", 2)
+    monkeypatch.setattr("torch2xla.generation.cache.MAX_RESERVED", 2)
     model = tiny_llama(num_hidden_layers=1, max_position_embeddings=256).eval()
     fast, prompt = torch2xla.wrap(model, device=remote), torch.randint(3, 64, (1, 124))
     settings = {"min_new_tokens": 8, "max_new_tokens": 8, "return_dict_in_generate": True}

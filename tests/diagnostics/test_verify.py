@@ -13,7 +13,7 @@ import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.interop.common import small_convnet, tiny_bert
 from torch2xla.converters import TABLE
-from torch2xla.diagnostics.verify import VerificationError
+from torch2xla.verification.verify import VerificationError
 
 aten = torch.ops.aten
 SLOPE = 1.702

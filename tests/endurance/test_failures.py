@@ -11,7 +11,8 @@ import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import Twins, adamw, assert_unchanged, batches, classify, mlp, snapshot
 from torch2xla.runtime import executable, segment
-from torch2xla.training import rehearsal, tracing
+from torch2xla.tracing import functional as tracing
+from torch2xla.training import rehearsal
 
 either_device = pytest.mark.parametrize("device", [0, 1])
 

@@ -19,8 +19,9 @@ from tests.training.loops import (
     snapshot,
     tiny_llama,
 )
-from torch2xla import doctor
-from torch2xla.runtime import devices, memory
+from torch2xla.cli import doctor
+from torch2xla.runtime.crossing import memory
+from torch2xla.runtime.devices import discovery
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -162,7 +163,7 @@ def test_cpu_tensors_on_the_gpu():
 
 
 def test_a_mesh_of_every_gpu():
-    gpus = devices.local_devices("cuda")
+    gpus = discovery.local_devices("cuda")
     options = {"mesh": jax.make_mesh((len(gpus),), ("data",), devices=gpus), "shardings": "fsdp"}
     Twins(mlp(), adamw, options=options).run(batches(5, 4 * len(gpus)))
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.helpers import assert_matches_eager
-from torch2xla.converters import convolution_products
+from torch2xla.converters.spatial import convolution_products
 
 LAYERS = {
     "pointwise": lambda: nn.Conv2d(4, 6, 1),

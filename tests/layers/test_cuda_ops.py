@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.layers.parity import assert_parity, compiled, outputs_and_gradients, randn
-from torch2xla import _jax
-from torch2xla.converters import cuda_fused_attention
+from torch2xla._compat import _jax
+from torch2xla.converters.attention import cudnn as cuda_fused_attention
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from tests.layers.parity import assert_parity, compiled, outputs_and_gradients, randn
-from torch2xla.graph import recurrent
+from torch2xla.tracing import recurrent
 
 aten = torch.ops.aten
 

@@ -9,8 +9,8 @@ import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from tests.module.tiny_models import EOS, VOCABULARY, prompts, tiny, transformers
 from torch2xla.errors import FallbackWarning
-from torch2xla.module.generation.cache import FixedCache
-from torch2xla.module.generation.steps import CACHE
+from torch2xla.generation.cache import FixedCache
+from torch2xla.generation.steps import CACHE
 
 
 def wrap(model):
@@ -80,7 +80,7 @@ def test_sequences_of_a_padded_batch_end_on_their_own():
 
 @pytest.mark.slow
 def test_the_cache_grows_past_what_was_reserved(monkeypatch):
-    monkeypatch.setattr("torch2xla.module.generation.cache.MAX_RESERVED", 8)
+    monkeypatch.setattr("torch2xla.generation.cache.MAX_RESERVED", 8)
     arguments = {**prompts(5), "max_new_tokens": 140, "eos_token_id": None}
     grown = assert_generates_as_eager(
         wrap(tiny("llama")), **arguments, return_dict_in_generate=True

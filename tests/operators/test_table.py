@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch2xla.converters import TABLE
-from torch2xla.graph.decompositions import find_decomposition
+from torch2xla.passes.decompositions import find_decomposition
 
 newest_torch = pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch lacks some ops")
 

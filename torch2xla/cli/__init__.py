@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # torch and JAX take seconds to import, which --help need not wait for.
     if arguments.command == "doctor":
-        from torch2xla import doctor
+        from torch2xla.cli import doctor
 
         return doctor.main()
 

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch2xla import backend, errors
-from torch2xla._torch import dynamo, pytree
+from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.diagnostics import untouched
 from torch2xla.diagnostics.programs import program_reports
 from torch2xla.diagnostics.report import Fallback, GraphBreak, GraphReport, Report
+from torch2xla.frontend.compiler import Entry, call
+from torch2xla.frontend.settings import Settings
 from torch2xla.graph.ops import op_name, placeholders, where, written_inputs
 from torch2xla.interop.trees import example_call
 from torch2xla.module import unwrap
-from torch2xla.module.compiler import Entry, call
-from torch2xla.module.settings import Settings
 from torch2xla.options import Options
 from torch2xla.runtime import fallback
-from torch2xla.runtime.executor import CompiledGraph
+from torch2xla.runtime.compiled_graph import CompiledGraph
 
 
 def explain(

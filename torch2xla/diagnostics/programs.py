@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from torch2xla import _jax
+from torch2xla._compat import _jax
 from torch2xla.converters import Target
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.diagnostics.report import ProgramReport
 from torch2xla.graph.ops import placeholders
-from torch2xla.graph.partition import Segment
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
 from torch2xla.lowering.prepare import prepare
 from torch2xla.lowering.walker import Walker
-from torch2xla.runtime.executor import CompiledGraph
+from torch2xla.passes.partition import Segment
+from torch2xla.runtime.compiled_graph import CompiledGraph
 
 
 def program_reports(

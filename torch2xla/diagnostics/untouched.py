@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch2xla._torch import pytree
+from torch2xla._compat._torch import pytree
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trees import is_cache
-from torch2xla.runtime.residence import fetch_weights
+from torch2xla.runtime.weights.residence import fetch_weights
 
 
 def same_random_state() -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.graph.spec import describe, map_specs, spec_of, tensor_specs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.errors import user_line
 from torch2xla.graph.spec import spec_of
 

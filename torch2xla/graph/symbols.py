@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 
 Bindings = Mapping[sympy.Basic, Any]

@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from torch2xla import _torch
-from torch2xla._torch import exporting, pytree
+from torch2xla._compat import _torch
+from torch2xla._compat._torch import exporting, pytree
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.ops import placeholders
 from torch2xla.interop.observer import WholeOps

@@ -10,11 +10,10 @@ import jax
 from jax import Array
 from torch import nn
 
-from torch2xla import _jax, _torch
+from torch2xla._compat import _jax, _torch
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import jax_dtype
 from torch2xla.errors import CompileError, Error, OptionError, explain, user_line
-from torch2xla.graph.decompositions import find_decomposition
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
@@ -28,6 +27,7 @@ from torch2xla.interop.trees import example_call, split
 from torch2xla.lowering.prepare import prepare
 from torch2xla.lowering.walker import summary
 from torch2xla.options import PLATFORMS
+from torch2xla.passes.decompositions import find_decomposition
 
 # A serialized program is one flatbuffer, of at most 2 GiB. Some of that goes to its code.
 MAX_EMBEDDED_BYTES = 2**31 - 2**24

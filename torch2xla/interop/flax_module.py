@@ -12,12 +12,12 @@ from flax import nnx
 from jax import Array, lax
 from torch import nn
 
-from torch2xla._torch import exporting
+from torch2xla._compat._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.interop.arrays import to_array, to_tensor
 from torch2xla.interop.jax_function import ModelFunction, checked_key
 from torch2xla.module import unwrap
-from torch2xla.runtime.residence import fetch_weights
+from torch2xla.runtime.weights.residence import fetch_weights
 
 
 class Frozen(nnx.Variable):

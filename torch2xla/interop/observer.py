@@ -12,9 +12,9 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from torch2xla._torch import pytree
-from torch2xla._torch.exporting import backward_names_left_to_jax
-from torch2xla.graph.whole_ops import REPLACEMENTS
+from torch2xla._compat._torch import pytree
+from torch2xla._compat._torch.exporting import backward_names_left_to_jax
+from torch2xla.tracing.whole_ops import REPLACEMENTS
 
 _TRACED_FRAMES = 14
 # These read a tensor's shape and dtype, so no gradient could pass through them.

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch2xla._torch import exporting
+from torch2xla._compat._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.module import unwrap
-from torch2xla.runtime.residence import fetch_weights
+from torch2xla.runtime.weights.residence import fetch_weights
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _installing = threading.RLock()

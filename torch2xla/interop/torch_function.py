@@ -16,8 +16,8 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from torch2xla._torch import pytree
-from torch2xla._torch.exporting import nonstrict_trace
+from torch2xla._compat._torch import pytree
+from torch2xla._compat._torch.exporting import nonstrict_trace
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import NUMBER_TYPES
 from torch2xla.interop.arrays import to_tensor

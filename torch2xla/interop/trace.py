@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torch2xla import _torch
-from torch2xla._torch import exporting
+from torch2xla._compat import _torch
+from torch2xla._compat._torch import exporting
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
 from torch2xla.errors import Error, UnsupportedError, explain, user_line

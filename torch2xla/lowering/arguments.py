@@ -10,7 +10,7 @@ import torch
 from jax import Array
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.converters.dtypes import cast, jax_dtype, widened
 from torch2xla.converters.registry import Converter
 from torch2xla.graph.ops import arguments

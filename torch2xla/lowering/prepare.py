@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.converters import TABLE, Target
 from torch2xla.graph.ops import op_name
-from torch2xla.graph.rewrites import rewrite
-from torch2xla.graph.specialize import specialize
 from torch2xla.graph.symbols import Bindings
 from torch2xla.lowering.support import legalize
+from torch2xla.passes.rewrites import rewrite
+from torch2xla.passes.specialize import specialize
 
 
 def prepare(

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.converters import TABLE, Context, Target
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.errors import UnsupportedError, explain
-from torch2xla.graph.decompose import decompose
 from torch2xla.graph.ops import is_getitem, op_name, where
 from torch2xla.graph.spec import ScalarSpec, spec_of, tensor_specs
-from torch2xla.graph.specialize import isolate, specialize
 from torch2xla.graph.symbols import Bindings
 from torch2xla.lowering.arguments import converter_arguments, operand_names
+from torch2xla.passes.decompose import decompose
+from torch2xla.passes.specialize import isolate, specialize
 
 DATA_DEPENDENT = "has an output size or value that depends on its data, so XLA cannot compile it"
 NO_CONVERTER = "has no XLA converter"

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from torch2xla._torch.dynamo import OptimizedModule
+from torch2xla._compat._torch.dynamo import OptimizedModule
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.module.compiler import Compiler
+from torch2xla.frontend.compiler import Compiler
+from torch2xla.frontend.settings import Settings
 from torch2xla.module.function import WrappedFunction
-from torch2xla.module.settings import Settings
 from torch2xla.module.wrapper import Wrapper, is_scripted, wrap_module
 
 Model = TypeVar("Model", bound=Callable[..., Any])

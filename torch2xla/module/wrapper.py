@@ -18,9 +18,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
 
-from torch2xla.module.compiler import Compiler, Entry, call, call_method
+from torch2xla.frontend.compiler import Compiler, Entry, call, call_method
+from torch2xla.frontend.settings import Settings
 from torch2xla.module.function import WrappedFunction
-from torch2xla.module.settings import Settings
 
 _SLOTS = ("_orig_mod", "_xla_compiler", "_xla_call")
 
@@ -236,6 +236,6 @@ def _wrapper_kind(cls: type) -> type:
     generation = sys.modules.get("transformers.generation.utils")
     if generation is None or not issubclass(cls, generation.GenerationMixin):
         return Wrapper
-    from torch2xla.module.generation import GenerationWrapper
+    from torch2xla.generation import GenerationWrapper
 
     return GenerationWrapper

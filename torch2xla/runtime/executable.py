@@ -20,7 +20,9 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Sharding, make_single_device_sharding
 
-from torch2xla import _jax, counters
+from torch2xla import counters
+from torch2xla._compat import _jax
+from torch2xla.cache.programs import ProgramCache
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.converters.dtypes import JAX_DTYPES
@@ -28,10 +30,9 @@ from torch2xla.errors import CompileError, Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.lowering.walker import Check, Walker, summary
 from torch2xla.options import Options
-from torch2xla.runtime import jax_settings
-from torch2xla.runtime.cache_programs import ProgramCache
-from torch2xla.runtime.devices import home_device, jax_device
-from torch2xla.runtime.placement import Placement
+from torch2xla.runtime.devices import jax_settings
+from torch2xla.runtime.devices.discovery import home_device, jax_device
+from torch2xla.runtime.devices.placement import Placement
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch2xla import _torch, counters
+from torch2xla import counters
+from torch2xla._compat import _torch
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.lowering.walker import summary
-from torch2xla.runtime import memory
+from torch2xla.runtime.crossing import memory
+from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
+from torch2xla.runtime.devices.forks import Commit
 from torch2xla.runtime.executable import Executable, Signature, device_bytes, stored
-from torch2xla.runtime.layouts import check_matches, is_dense, spread
-from torch2xla.runtime.processes import Commit
 
 Tensor = torch.Tensor
 

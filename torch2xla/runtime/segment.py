@@ -18,20 +18,20 @@ from torch2xla.converters import Target
 from torch2xla.errors import FallbackWarning, explain, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.ops import outputs, placeholders
-from torch2xla.graph.partition import Segment
 from torch2xla.graph.serialize import fingerprint
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 from torch2xla.lowering.prepare import prepare
+from torch2xla.lowering.repeat import repeated
 from torch2xla.lowering.support import Unlowerable
 from torch2xla.options import Options
-from torch2xla.runtime import residence
-from torch2xla.runtime.devices import CPU, home_device, target_for
+from torch2xla.passes.partition import Segment
+from torch2xla.runtime.crossing.remote import RemoteProgram, lay_out
+from torch2xla.runtime.devices.discovery import CPU, home_device, target_for
+from torch2xla.runtime.devices.placement import Placement
 from torch2xla.runtime.executable import Signature, compile_function
-from torch2xla.runtime.placement import Placement
 from torch2xla.runtime.program import Program
-from torch2xla.runtime.remote import RemoteProgram, lay_out
-from torch2xla.runtime.repeat import repeated
-from torch2xla.runtime.shapes import Recurrence
+from torch2xla.runtime.sizes.recurrence import Recurrence
+from torch2xla.runtime.weights import residence
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.runtime import residence
+from torch2xla.runtime.weights import residence
 
 
 def sync(model_or_optimizer: nn.Module | torch.optim.Optimizer) -> None:

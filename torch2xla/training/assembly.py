@@ -12,13 +12,13 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from torch2xla import _torch
+from torch2xla._compat import _torch
 from torch2xla.graph.capture import capture
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
+from torch2xla.tracing.functional import Traced, trace_functional
 from torch2xla.training.loss import LossGraph
 from torch2xla.training.rehearsal import Update
-from torch2xla.training.tracing import Traced, trace_functional
 
 aten = torch.ops.aten
 

@@ -12,14 +12,15 @@ import torch
 from jax.experimental import multihost_utils
 from torch import Tensor, nn
 
-from torch2xla._torch import pytree
+from torch2xla._compat._torch import pytree
 from torch2xla.converters.dtypes import to_numpy
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.options import Options
-from torch2xla.runtime import residence, transfer
-from torch2xla.runtime.placement import Placement
+from torch2xla.runtime.devices import transfer
+from torch2xla.runtime.devices.placement import Placement
 from torch2xla.runtime.sync import fetch_before_use
-from torch2xla.runtime.weights import declare
+from torch2xla.runtime.weights import residence
+from torch2xla.runtime.weights.declaring import declare
 
 
 class Residency:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla import _torch
-from torch2xla._torch import training
+from torch2xla._compat import _torch
+from torch2xla._compat._torch import training
 from torch2xla.backend import build_graph
 from torch2xla.options import Options
-from torch2xla.runtime import residence
+from torch2xla.runtime.weights import residence
 from torch2xla.training.assembly import Assembly
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse

@@ -16,20 +16,20 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from torch2xla._torch import training
+from torch2xla._compat._torch import training
+from torch2xla.cache.folder import DiskCache
+from torch2xla.cache.key import key_for
 from torch2xla.errors import Error, explain, user_line
+from torch2xla.frontend.compiler import Entry
+from torch2xla.frontend.settings import Settings
 from torch2xla.graph import serialize
 from torch2xla.graph.capture import capture
 from torch2xla.graph.ops import outputs
-from torch2xla.graph.whole_ops import keep_ops_whole
-from torch2xla.module.compiler import Entry
-from torch2xla.module.settings import Settings
 from torch2xla.options import Options
-from torch2xla.runtime.cache import DiskCache
-from torch2xla.runtime.processes import refuse_in_forked_child
-from torch2xla.runtime.trace_key import key_for
+from torch2xla.runtime.devices.forks import refuse_in_forked_child
+from torch2xla.tracing.functional import Traced, trace_functional
+from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
-from torch2xla.training.tracing import Traced, trace_functional
 
 
 class BadLoss(Error, ValueError):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla._torch import pytree, training
-from torch2xla.runtime import residence
-from torch2xla.runtime.processes import Commit
+from torch2xla._compat._torch import pytree, training
+from torch2xla.runtime.devices.forks import Commit
+from torch2xla.runtime.weights import residence
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
 from torch2xla.training.progress import Progress
 

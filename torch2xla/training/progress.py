@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torch2xla._torch import training
+from torch2xla._compat._torch import training
 
 
 class Progress:

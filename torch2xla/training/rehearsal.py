@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from torch2xla._torch import pytree, training
+from torch2xla._compat._torch import pytree, training
 from torch2xla.errors import Error
 from torch2xla.lowering.walker import summary
 from torch2xla.training.errors import UntraceableOptimizer

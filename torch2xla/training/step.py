@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch2xla._torch import training
+from torch2xla._compat._torch import training
 from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, explain, user_line
+from torch2xla.frontend.settings import Settings
 from torch2xla.module.api import unwrap
-from torch2xla.module.settings import Settings
 from torch2xla.module.wrapper import Wrapper
-from torch2xla.runtime.processes import Commit
+from torch2xla.runtime.devices.forks import Commit
 from torch2xla.runtime.sync import FetchHook
-from torch2xla.runtime.weights import placement_of
+from torch2xla.runtime.weights.declaring import placement_of
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep

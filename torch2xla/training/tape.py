@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch2xla._torch import pytree, training
+from torch2xla._compat._torch import pytree, training
 
 aten = torch.ops.aten
 

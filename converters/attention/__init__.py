@@ -1,0 +1,1 @@
+"""Attention, in each form that torch traces it."""

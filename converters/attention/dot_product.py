@@ -1,0 +1,193 @@
+"""Scaled dot-product attention, over (batch, head, position, feature) arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widen, widened
+from torch2xla.converters.linalg.matmul import repays_widening
+from torch2xla.converters.nn.softmax import masked_exponentials, row_sum
+from torch2xla.converters.registry import aten, converter
+from torch2xla.converters.results import Results, as_results
+
+# Scores computed at once on the CPU: 8 MiB of float32.
+BLOCK_SCORES = 2**21
+
+
+def _contract(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
+    dims = (((a_axis,), (b_axis,)), ((0, 1), (0, 1)))
+    return lax.dot_general(cast(a, b.dtype), b, dims, preferred_element_type=widened(b.dtype))
+
+
+def _by_key_head(x: Array, key: Array) -> Array:
+    """Stacks the query heads that share a key head, so that keys are never repeated."""
+    batch, heads, length, width = x.shape
+    return x.reshape(batch, key.shape[1], heads // key.shape[1] * length, width)
+
+
+def _scale(query: Array, scale: float | None) -> Array:
+    dtype = widened(query.dtype)
+    if scale is None and isinstance(width := query.shape[-1], int):
+        scale = 1 / math.sqrt(max(width, 1))
+    return lax.rsqrt(cast(query.shape[-1], dtype)) if scale is None else cast(scale, dtype)
+
+
+def _scores(
+    query: Array, key: Array, mask: Array | None, causal: bool, scale: float | None
+) -> Array:
+    shape = (*query.shape[:3], key.shape[2])
+    factor = _scale(query, scale)
+    if query.dtype == factor.dtype:  # saves a pass over the scores, where it costs no precision
+        scores = _contract(_by_key_head(query * factor, key), 3, key, 3).reshape(shape)
+    else:
+        scores = _contract(_by_key_head(query, key), 3, key, 3).reshape(shape) * factor
+    if mask is not None:
+        is_flags = mask.dtype == np.bool_
+        scores = jnp.where(mask, scores, -np.inf) if is_flags else scores + cast(mask, scores.dtype)
+    if causal:
+        rows, columns = (lax.broadcasted_iota(np.int32, shape[2:], axis) for axis in (0, 1))
+        scores = jnp.where(rows >= columns, scores, -np.inf)
+    return scores
+
+
+def _in_blocks(ctx: Context, fn: Callable[..., Any], key: Array, *arrays: Array | None) -> Any:
+    """`fn(key, query, ...)`, a few heads at a time if the scores would not fit a CPU's cache."""
+    query = arrays[0]
+    assert query is not None
+    sizes = (*query.shape[:3], key.shape[2])
+    if ctx.platform != "cpu" or ctx.target.sharded or not all(isinstance(n, int) for n in sizes):
+        return fn(key, *arrays)
+    batch, heads = key.shape[:2]
+    parts = math.ceil(math.prod(sizes) / BLOCK_SCORES)
+    batch_parts = next((n for n in range(max(parts, 1), batch) if batch % n == 0), batch)
+    wanted = math.ceil(parts / max(batch_parts, 1))
+    head_parts = next((n for n in range(max(wanted, 1), heads) if heads % n == 0), heads)
+    if parts <= 1 or batch_parts * head_parts == 1:
+        return fn(key, *arrays)
+
+    def block(x: Array | None, index: Array) -> Array | None:
+        if x is None:
+            return None
+        x = lax.expand_dims(x, range(4 - x.ndim))
+        for axis, count, place in ((0, batch_parts, index[0]), (1, head_parts, index[1])):
+            if x.shape[axis] > 1:
+                size = x.shape[axis] // count
+                x = lax.dynamic_slice_in_dim(x, place * size, size, axis)
+        return x
+
+    def joined(x: Array) -> Array:
+        x = x.reshape(batch_parts, head_parts, *x.shape[1:]).swapaxes(1, 2)
+        return x.reshape(batch, head_parts * x.shape[3], *x.shape[4:])
+
+    indices = np.array(list(np.ndindex(batch_parts, head_parts)), np.int32)
+    results = lax.map(lambda index: fn(*(block(x, index) for x in (key, *arrays))), indices)
+    return jax.tree.map(joined, results)
+
+
+def attend(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: Array | None = None,
+) -> tuple[Array, Array]:
+    """The output and each row's log-sum-exp, widened. A fully masked row gives zeros for both.
+
+    `mask` is boolean or additive, `causal` aligns top left, and `dropout` multiplies the weights.
+    """
+    if repays_widening(ctx, query.shape[2], key.shape[2]):
+        query, key, value = map(widen, (query, key, value))
+    weights, total, peak = masked_exponentials(_scores(query, key, mask, causal, scale), (3,))
+    weights = weights if dropout is None else weights * dropout
+    out = _contract(_by_key_head(weights, value), 3, value, 2)
+    out = out.reshape(*query.shape[:3], value.shape[3]) / total
+    return out, (peak + lax.log(total))[..., 0]
+
+
+def attend_backward(
+    ctx: Context,
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    logsumexp: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: Array | None = None,
+) -> tuple[Array, Array, Array, Array]:
+    """The gradients of the query, key, value and scores (so of an additive mask), widened."""
+    if repays_widening(ctx, query.shape[2], key.shape[2]):
+        grad, query, key, value = map(widen, (grad, query, key, value))
+    scores = _scores(query, key, mask, causal, scale)
+    if logsumexp.dtype == scores.dtype:
+        weights = lax.exp(scores - logsumexp[..., None])
+    else:  # torch 2.11 traces it as float32 for float64 inputs too
+        weights, total, _ = masked_exponentials(scores, (3,))
+        weights = weights / total
+    grad_rows = _by_key_head(grad, key)
+    grad_weights = _contract(grad_rows, 3, value, 3).reshape(weights.shape)
+    dropped = weights
+    if dropout is not None:
+        dropped, grad_weights = weights * dropout, grad_weights * dropout
+    grad_scores = weights * (grad_weights - row_sum(widen(grad) * widen(out), (3,)))
+    scaled = _by_key_head(grad_scores * _scale(query, scale), key)
+    return (
+        _contract(scaled, 3, key, 2).reshape(query.shape),
+        _contract(scaled, 2, _by_key_head(query, key), 2),
+        _contract(_by_key_head(dropped, key), 2, grad_rows, 2),
+        grad_scores,
+    )
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def cpu_attention(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout_p: float = 0.0,  # torch takes another path unless this is zero
+    is_causal: bool = False,
+    *,
+    attn_mask: Array | None = None,
+    scale: float | None = None,
+) -> Results:
+    def run(key: Array, query: Array, value: Array, mask: Array | None) -> Any:
+        return attend(ctx, query, key, value, mask, is_causal, scale)
+
+    return as_results(ctx, _in_blocks(ctx, run, key, query, value, attn_mask))
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def cpu_attention_backward(
+    ctx: Context,
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    logsumexp: Array,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Array | None = None,
+    scale: float | None = None,
+) -> Results:
+    def run(key: Array, query: Array, value: Array, grad: Array, out: Array, *rest: Any) -> Any:
+        sums, mask = rest[0][..., 0], rest[1]
+        return attend_backward(ctx, grad, query, key, value, out, sums, mask, is_causal, scale)[:3]
+
+    arrays = (query, value, grad, out, logsumexp[..., None], attn_mask)
+    return as_results(ctx, _in_blocks(ctx, run, key, *arrays))

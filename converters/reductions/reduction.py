@@ -1,0 +1,222 @@
+"""Reductions over dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch2xla.converters.arrays import at_least_1d, axes_of, axis_of, index_dtype, is_empty, where
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, is_complex, is_float, widen, widened
+from torch2xla.converters.elementwise.arithmetic import divide
+from torch2xla.converters.elementwise.unary import absolute
+from torch2xla.converters.registry import aten, converter, prims
+
+Dims = int | Sequence[int] | None
+
+
+def _restore_nan(x: Array, extreme: Array, axes: Sequence[int]) -> Array:
+    # XLA's CPU kernels for large max and min reductions drop NaN. A sum of magnitudes is NaN just
+    # when an element is, and it runs in the same fast kernels, which a boolean reduction does not.
+    if not is_float(x.dtype):
+        return extreme
+    total = lax.reduce_sum(lax.abs(widen(lax.stop_gradient(x))), axes)
+    return where(total != total, np.nan, extreme)
+
+
+def reduce_max(x: Array, axes: Sequence[int]) -> Array:
+    """The maximum over non-negative `axes`, which is NaN if any element is."""
+    if x.dtype == np.bool_:
+        return lax.reduce_or(x, axes)
+    return _restore_nan(x, lax.reduce_max(x, axes), axes)
+
+
+def reduce_min(x: Array, axes: Sequence[int]) -> Array:
+    """The minimum over non-negative `axes`, which is NaN if any element is."""
+    if x.dtype == np.bool_:
+        return lax.reduce_and(x, axes)
+    return _restore_nan(x, lax.reduce_min(x, axes), axes)
+
+
+def _as(out: Any, x: Array) -> Array:
+    """x in the result's dtype and shape, which puts back the dimensions that `keepdim` keeps."""
+    return lax.reshape(cast(x, out.dtype), out.shape)
+
+
+def _count(x: Array, axes: Sequence[int]) -> Any:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Array, axes: Sequence[int]) -> Array:
+    return divide(lax.reduce_sum(x, axes), cast(_count(x, axes), x.dtype))
+
+
+def _accumulated(ctx: Context, x: Array) -> Array:
+    return widen(cast(x, ctx.out.dtype))
+
+
+@converter(aten.sum.default, aten.sum.dim_IntList)
+def sum_(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    x = _accumulated(ctx, x)
+    reduce = lax.reduce_or if x.dtype == np.bool_ else lax.reduce_sum
+    return _as(ctx.out, reduce(x, axes_of(x, dims)))
+
+
+@converter(aten.nansum.default)
+def nansum(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return sum_(ctx, where(x != x, 0, x), dims)
+
+
+@converter(aten.prod.default, aten.prod.dim_int)
+def prod(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    x = _accumulated(ctx, x)
+    reduce = lax.reduce_and if x.dtype == np.bool_ else lax.reduce_prod
+    return _as(ctx.out, reduce(x, axes_of(x, dims)))
+
+
+@converter(aten.mean.default, aten.mean.dim)
+def mean(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _as(ctx.out, _mean(cast(x, widened(ctx.out.dtype)), axes_of(x, dims)))
+
+
+@converter(aten.amax.default, aten.max.default)
+def amax(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _as(ctx.out, reduce_max(x, axes_of(x, dims)))
+
+
+@converter(aten.amin.default, aten.min.default)
+def amin(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _as(ctx.out, reduce_min(x, axes_of(x, dims)))
+
+
+@converter(aten.aminmax.default)
+def aminmax(ctx: Context, x: Array, *, dim: Dims = None, keepdim: bool = False) -> list[Array]:
+    return [_as(ctx.out[0], reduce(x, axes_of(x, dim))) for reduce in (reduce_min, reduce_max)]
+
+
+def _truth(reduce: Callable[..., Array], op: Any) -> None:
+    @converter(op.default, op.dim, op.dims)
+    def apply(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+        # Unlike the other reductions, these take an empty list to mean no dimension.
+        axes = () if dims in ([], ()) else axes_of(x, dims)
+        return _as(ctx.out, reduce(cast(x, np.bool_), axes))
+
+
+_truth(lax.reduce_or, aten.any)
+_truth(lax.reduce_and, aten.all)
+
+
+def _primitive(op: Any, reduce: Callable[..., Array]) -> None:
+    @converter(op.default)
+    def apply(ctx: Context, x: Array, dims: Sequence[int], **_: Any) -> Array:
+        return reduce(ctx, x, dims) if dims else _as(ctx.out, x)
+
+
+for _op, _reduce in ((prims.sum, sum_), (prims.prod, prod), (prims.amax, amax), (prims.amin, amin)):
+    _primitive(_op, _reduce)
+
+
+@converter(prims.xor_sum.default)
+def xor_sum(ctx: Context, x: Array, dims: Sequence[int], **_: Any) -> Array:
+    return _as(ctx.out, lax.reduce_xor(x, tuple(dims)))
+
+
+def _extreme(locate: Callable[..., Array], index_op: Any, pair_op: Any) -> None:
+    def position(x: Array, axis: int) -> Array:
+        return locate(x, axis, index_dtype(x.shape[axis]))
+
+    @converter(index_op)
+    def index(ctx: Context, x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+        x = x.reshape(-1) if dim is None else at_least_1d(x)
+        return _as(ctx.out, position(x, axis_of(x, dim or 0)))
+
+    @converter(pair_op)
+    def pair(ctx: Context, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+        x, axis = at_least_1d(x), axis_of(x, dim)
+        at = position(x, axis)
+        # Reading the winner back gives it the whole gradient among ties, as torch does.
+        value = jnp.take_along_axis(x, lax.expand_dims(at, [axis]), axis, mode="promise_in_bounds")
+        return _as(ctx.out[0], value), _as(ctx.out[1], at)
+
+
+_extreme(lax.argmax, aten.argmax.default, aten.max.dim)
+_extreme(lax.argmin, aten.argmin.default, aten.min.dim)
+
+
+def _squared_magnitude(x: Array) -> Array:
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
+
+
+def _moments(x: Array, dims: Dims, correction: Any) -> tuple[Array, Array]:
+    x, axes = widen(x), axes_of(x, dims)
+    centre = _mean(x, axes)
+    squares = lax.reduce_sum(_squared_magnitude(x - lax.expand_dims(centre, axes)), axes)
+    freedom = cast(_count(x, axes), squares.dtype) - (1 if correction is None else correction)
+    return squares / jnp.maximum(freedom, 0), centre
+
+
+def _spread(finish: Callable[[Array], Array], alone: Any, with_mean: Any) -> None:
+    @converter(alone.correction)
+    def spread(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> Array:
+        return _as(ctx.out, finish(_moments(x, dims, correction)[0]))
+
+    @converter(with_mean.correction)
+    def both(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> list[Array]:
+        variance, centre = _moments(x, dims, correction)
+        return [_as(ctx.out[0], finish(variance)), _as(ctx.out[1], centre)]
+
+
+_spread(lambda variance: variance, aten.var, aten.var_mean)
+_spread(lax.sqrt, aten.std, aten.std_mean)
+
+
+@converter(prims.var.default)
+def primitive_var(ctx: Context, x: Array, dims: Dims, correction: Any = 1, **_: Any) -> Array:
+    return _as(ctx.out, _moments(x, dims, correction)[0])
+
+
+@converter(aten.linalg_vector_norm.default)
+def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool) -> Array:
+    axes, dtype = axes_of(x, dims), widened(ctx.out.dtype)
+    x = cast(x, jnp.promote_types(x.dtype, dtype))
+    if order == 0:
+        return _as(ctx.out, lax.reduce_sum(cast(x != 0, dtype), axes))
+    if order == 1 or _count(x, axes) == 1:
+        return _as(ctx.out, lax.reduce_sum(absolute(x), axes))
+    if math.isinf(order) and not is_empty(x):
+        return _as(ctx.out, (reduce_max if order > 0 else reduce_min)(absolute(x), axes))
+    if order == 2:
+        squares = lax.reduce_sum(_squared_magnitude(x), axes)
+        # Under jax.grad, this gives a zero vector torch's zero gradient and not NaN.
+        return _as(ctx.out, where(squares == 0, 0, lax.sqrt(where(squares == 0, 1, squares))))
+    return _as(ctx.out, lax.reduce_sum(absolute(x) ** order, axes) ** (1 / order))
+
+
+@converter(aten.logsumexp.default, promote=True)
+def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool = False) -> Array:
+    axes = axes_of(x, dims)
+    # A NaN that the maximum drops still reaches the sum.
+    peak = lax.reduce_max(lax.stop_gradient(x.real), axes)
+    peak = cast(where(lax.is_finite(peak), peak, 0), x.dtype)
+    total = lax.reduce_sum(lax.exp(x - lax.expand_dims(peak, axes)), axes)
+    return _as(ctx.out, lax.log(total) + peak)
+
+
+@converter(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def count_nonzero(ctx: Context, x: Array, dims: Dims = None) -> Array:
+    return sum_(ctx, cast(x, np.bool_), dims)
+
+
+@converter(aten._is_all_true.default)
+def is_all_true(ctx: Context, x: Array) -> Array:
+    return jnp.all(x)
+
+
+@converter(aten._is_any_true.default)
+def is_any_true(ctx: Context, x: Array) -> Array:
+    return jnp.any(x)

@@ -1,0 +1,1 @@
+"""Ops over the windows or pixels of an image, a clip or a signal."""

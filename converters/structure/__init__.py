@@ -1,0 +1,1 @@
+"""Control flow, and the ops that only tracing and the passes emit."""

@@ -1,0 +1,1 @@
+"""Ops that make, copy or rearrange whole tensors."""

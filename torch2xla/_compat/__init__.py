@@ -1,0 +1,1 @@
+"""Private names of torch, JAX and transformers, and the differences between their versions."""

@@ -1,0 +1,141 @@
+"""The private Dynamo and nn.Module names that `wrap` and `explain` need."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import config, eval_frame, utils
+from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.utils import CleanupManager
+from torch.nn.modules import module as nn_module
+
+from torch2xla._compat._torch import IS_BEFORE_2_14
+
+__all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
+
+GLOBAL_HOOKS = (
+    nn_module._global_forward_pre_hooks,
+    nn_module._global_forward_hooks,
+    nn_module._global_backward_pre_hooks,
+    nn_module._global_backward_hooks,
+)
+
+# Keeps our graphs from counting towards the limit of a user's own torch.compile of the same code.
+_ISOLATED = (
+    {"isolate_recompiles": True}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    else {}
+)
+
+# This shortcut missed requires_grad_() on a parameter, which then never trained.
+GUARD_SETTINGS: dict[str, Any] = (
+    {"skip_tensor_guards_with_matching_dict_tags": False} if IS_BEFORE_2_14 else {}
+)
+
+# What each value of torch.compile's `dynamic` stands for.
+SHAPE_SETTINGS: dict[bool | None, dict[str, Any]] = {
+    None: {},
+    True: {"assume_static_by_default": False},
+    False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
+}
+
+
+def dynamo_decorator(
+    backend: Callable[..., Any],
+    fullgraph: bool,
+    make_callback: Callable[..., CatchErrorsWrapper],
+) -> Callable[..., Any]:
+    """What torch.compile applies, with our own callback for the frames that miss its cache."""
+    context: Any = eval_frame.optimize(backend, nopython=fullgraph, **_ISOLATED)
+    if isinstance(context, eval_frame.OptimizeContext):  # else Dynamo is switched off
+        stock: Any = context.callback
+        context.callback = make_callback(stock._torchdynamo_orig_backend, stock.hooks)
+        if IS_BEFORE_2_14:
+            # The callback still refuses graph breaks. This flag only sets a switch for the whole
+            # process, which racing threads leave on, and then no later graph break is compiled.
+            context.fullgraph = False
+    return context
+
+
+def convert_unfiltered(callback: CatchErrorsWrapper, frame: Any, entry: Any, state: Any) -> Any:
+    """Compiles a frame even if it is in one of the files that Dynamo skips."""
+    return callback._torchdynamo_orig_backend(frame, entry, callback.hooks, state, skip=1)
+
+
+def is_another_threads_trace(error: RuntimeError) -> bool:
+    """torch 2.11 refuses to start a compiled call while any thread traces with FX."""
+    tracing = torch.fx.Tracer.trace.__code__
+    return (
+        "using FX to symbolically trace" in str(error)
+        and len(traceback.extract_tb(error.__traceback__)) == 2  # so nothing has run yet
+        and not any(frame.f_code is tracing for frame, _ in traceback.walk_stack(None))
+    )
+
+
+def stance() -> str:
+    return eval_frame._stance.stance
+
+
+def graph_count(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def discard_graph(compiled_frame: Any) -> None:
+    """Drops one compiled frame from its code's cache, as Dynamo does when a guarded object dies."""
+    guard_manager = compiled_frame.guard_manager
+    deleted = DeletedGuardManagerWrapper("its torch2xla wrapper was dropped")
+    native: Any = torch._C._dynamo.eval_frame
+    if hasattr(native, "_invalidate_cache_entry"):  # from torch 2.16
+        native._invalidate_cache_entry(guard_manager, deleted)
+    elif guard_manager.cache_entry is not None and guard_manager.extra_state is not None:
+        guard_manager.extra_state.invalidate(guard_manager.cache_entry, deleted)
+    # The graph itself is a global of the frame's module.
+    if compiled_frame.code in CleanupManager.instance:
+        CleanupManager.instance._remove_id(id(compiled_frame.code))
+
+
+def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:
+    """Whether the graph being compiled is all of the named function, with no graph break."""
+    traced = torch._guards.TracingContext.get_traced_code()
+    reason: Any = module.compile_subgraph_reason
+    return traced is not None and traced[0].co_name == function_name and not reason.graph_break
+
+
+def has_users_hooks(model: torch.nn.Module) -> bool:
+    """Whether a call of the model runs a forward hook that is neither ours nor transformers'."""
+    tables = [t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
+    return any(
+        not (getattr(hook, "__module__", None) or "").startswith(("transformers.", "torch2xla."))
+        for table in (*GLOBAL_HOOKS[:2], *tables)
+        for hook in table.values()
+    )
+
+
+def traced_files() -> set[str]:
+    """The source files behind the graph that is being compiled."""
+    return {code.co_filename for code in utils.get_traced_code() or ()}
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """Yields a list that, after the block, holds each break's reason and formatted stack."""
+    found: list[tuple[str, str]] = []
+    known_breaks = len(utils.graph_break_reasons)
+    known_frames = list(utils.get_compilation_metrics())
+    yield found
+    for record in utils.graph_break_reasons[known_breaks:]:
+        found.append((record.reason, "".join(traceback.format_list(record.user_stack))))
+    # A break that Dynamo cannot resume from, as in a loop, leaves its whole frame to Python.
+    for frame in utils.get_compilation_metrics():
+        if frame.fail_user_frame_filename and not any(frame is known for known in known_frames):
+            line = frame.fail_user_frame_filename, frame.fail_user_frame_lineno
+            stack = traceback.format_list([traceback.FrameSummary(*line, frame.co_name or "?")])
+            found.append((frame.fail_reason or "", stack[0]))

@@ -1,0 +1,1 @@
+"""One key, and the folder on disk."""

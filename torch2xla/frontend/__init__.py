@@ -1,0 +1,1 @@
+"""Dynamo, as `wrap`, `generate`, `train_step` and `explain` drive it."""

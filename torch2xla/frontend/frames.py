@@ -1,0 +1,125 @@
+"""What happens when a Python frame under a wrapper misses Dynamo's cache.
+
+Dynamo's settings are changed here, where it compiles, so a call that hits the cache pays nothing.
+On torch 2.11 all threads share them, and calls that overlapped would leave them changed.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+
+import torch
+
+from torch2xla._compat import _torch
+from torch2xla._compat._torch import dynamo
+from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
+from torch2xla.frontend.settings import Settings
+from torch2xla.lowering.support import remedy_for
+
+# Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
+RECOMPILE_LIMIT = 64
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_TORCH2XLA = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BUILT_IN_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_QUANTIZED_LAYERS = os.path.join(_TORCH, "ao", "nn", "quantized", "")
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+class CompiledMeanwhile(BaseException):
+    """Another thread compiled this entry point while we waited, so the call should start over."""
+
+
+def tracing_settings(
+    dynamic: bool | None, graphs_of_others: int = 0
+) -> AbstractContextManager[Any]:
+    config = dynamo.config
+    return config.patch(
+        **dynamo.GUARD_SETTINGS,
+        **dynamo.SHAPE_SETTINGS[dynamic],
+        allow_rnn=True,
+        skip_nnmodule_hook_guards=False,  # else a module's first hook would go unnoticed
+        recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT) + graphs_of_others,
+        accumulated_recompile_limit=config.accumulated_recompile_limit + graphs_of_others,
+    )
+
+
+class FrameCompiler(dynamo.CatchErrorsWrapper):
+    def __init__(
+        self,
+        convert: Any,
+        hooks: Any,
+        entry: CodeType,
+        compiled: list[Any],
+        settings: Settings,
+        while_tracing: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        super().__init__(convert, hooks)
+        self._entry, self._compiled = entry, compiled
+        self._settings, self._while_tracing = settings, while_tracing
+        self._compiles = 0
+        # Counts towards the limit. Threads that raced to compile one frame count once.
+        self._distinct: Counter[CodeType] = Counter()
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
+        code, compiles_before = frame.f_code, self._compiles
+        with dynamo.compile_lock:
+            raced = self._compiles != compiles_before
+            if raced and code is self._entry:
+                raise CompiledMeanwhile
+            others = max(dynamo.graph_count(code) - self._distinct[code], 0)
+            with tracing_settings(self._settings.dynamic, others), self._while_tracing():
+                if _is_built_in_layer(frame):
+                    result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
+                else:
+                    result = super().__call__(frame, cache_entry, frame_state)
+            if result.guarded_code is not None:
+                self._compiles += 1
+                self._distinct[code] += not raced
+                self._compiled.append(result.guarded_code)
+            elif kind := _kind_that_dynamo_skips(frame):
+                self._report_skip(kind)
+            return result
+
+    def _report_skip(self, kind: str) -> None:
+        cause, remedy = f"A {kind} tensor keeps this code in PyTorch.", remedy_for(kind)
+        if self._settings.options.strict:
+            raise UnsupportedError(explain(cause, user_line(), remedy))
+        warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+
+
+def _kind_that_dynamo_skips(frame: Any) -> str | None:
+    """Dynamo silently leaves a frame in eager for one of these, and calls no backend."""
+    code, arguments = frame.f_code, dict(frame.f_locals)
+    if code.co_filename.startswith(_TORCH):
+        is_layer = code.co_name == "forward" and code.co_filename.startswith(_QUANTIZED_LAYERS)
+        return "quantized" if is_layer else None
+    if code.co_filename.startswith(_TORCH2XLA):
+        return None
+    for value in arguments.values():
+        items = (
+            value.values() if type(value) is dict else value if type(value) is tuple else [value]
+        )
+        for item in items:
+            if isinstance(item, torch.Tensor) and (item.is_quantized or item.layout in _SPARSE):
+                return "quantized" if item.is_quantized else "sparse"
+    return None
+
+
+def _is_built_in_layer(frame: Any) -> bool:
+    """Dynamo leaves torch.nn's own layers in eager when a graph break, or a hook, strands them."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_filename.startswith(_BUILT_IN_LAYERS):
+        return False
+    layer = frame.f_locals.get("self")
+    return (
+        isinstance(layer, torch.nn.Module)
+        and next(layer.parameters(), None) is not None
+        and not (dynamo.config.disable or _torch.observing_mode_active())
+    )

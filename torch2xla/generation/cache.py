@@ -1,0 +1,130 @@
+"""Keys and values in buffers of fixed size, for the length of one `generate` call."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import torch
+from transformers import cache_utils as hf
+
+from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, zero_padded
+from torch2xla.generation.steps import Layers
+from torch2xla.runtime.weights import residence
+
+_CACHES = (hf.DynamicCache, hf.StaticCache)
+_LAYERS = (
+    hf.DynamicLayer,
+    hf.DynamicSlidingWindowLayer,
+    hf.StaticLayer,
+    hf.StaticSlidingWindowLayer,
+)
+
+
+def why_not_fixed(cache: Any) -> str | None:
+    """Why this cache's contents cannot move to fixed buffers, or None."""
+    for part in _parts(cache):
+        if type(part) not in _CACHES:
+            return f"it uses a {type(part).__name__}"
+        if part.offloading:
+            return "its cache is offloaded"
+        for layer in part.layers:
+            if type(layer) not in _LAYERS:
+                return f"its cache has a {type(layer).__name__}"
+    return None
+
+
+def _parts(cache: Any) -> tuple[Any, ...]:
+    if type(cache) is hf.EncoderDecoderCache:
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return (cache,)
+
+
+class FixedCache(hf.Cache):
+    """Stands in for the cache that `generate` made or was given, and fills that in at the end.
+
+    To transformers it looks like a dynamic cache, so masks and inputs arrive unpadded.
+    """
+
+    is_compileable = False
+    is_croppable = True
+
+    def __init__(self, real: Any, new_tokens: int) -> None:
+        own, *cross = _parts(real)
+        super().__init__(layers=own.layers)
+        self.real, self._reserved = real, min(new_tokens, MAX_RESERVED)
+        # transformers marks a cache that the caller passed in.
+        self._is_kept = getattr(real, "_is_user_defined", False)
+        self.length = self._first_new = int(own.get_seq_length())
+        self.capacity = 0
+        self.own: Layers = _read(own)
+        self.cross: Layers | None = _read(cross[0]) if cross else None
+        # The encoder's length without padding. None while the real cache needs nothing of `cross`.
+        self.cross_length: int | None = None
+        # The object that runs the model over this cache.
+        self.decoder: Any = None
+
+    def reserve(self, length: int) -> None:
+        """Makes room for `length` tokens. New buffers take the expected new tokens too."""
+        if length > self.capacity:
+            wanted = length if self.capacity else length + self._reserved
+            self.capacity = capacity_bucket(wanted, self._is_kept)
+            self.own = map_layers(self.own, self._in_new_buffer)
+
+    def keep_on_device(self) -> None:
+        """For a device that torch cannot see. Whatever reads the buffers here fetches them."""
+        residence.keep_cache(chain(*self.own, *(self.cross or ())))
+
+    def _in_new_buffer(self, states: torch.Tensor) -> torch.Tensor:
+        residence.fetch(states)
+        return zero_padded(states[:, :, : self.length], 2, self.capacity)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """In place, so the buffers stay XLA's. Beams of one input share its encoder states."""
+        if not torch.equal(beam_idx.cpu(), torch.arange(len(beam_idx), dtype=beam_idx.dtype)):
+            residence.release(chain(*self.own))
+            filled = map_layers(self.own, lambda states: states[:, :, : self.length])
+            map_layers(filled, lambda states: states.copy_(states[beam_idx.to(states.device)]))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.length -= abs(int(tokens_to_remove))
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.real.activate_past_recording(**kwargs)
+
+    def write_back(self) -> Any:
+        """The real cache, as eager would have left it."""
+        own, *cross = _parts(self.real)
+        residence.fetch(*chain(*self.own))
+        _append(own, self.own, self._first_new, self.length)
+        if self.cross and self.cross_length is not None:
+            _append(cross[0], self.cross, 0, self.cross_length)
+            self.real.is_updated.update(dict.fromkeys(range(len(self.cross)), True))
+        return self.real
+
+
+def map_layers(layers: Layers, change: Any) -> Layers:
+    return [(k, v) if k is None else (change(k), change(v)) for k, v in layers]
+
+
+def _read(cache: Any) -> Layers:
+    """Each layer's states by index in the sequence. Those that left a sliding window are zeros."""
+    length = int(cache.get_seq_length())
+
+    def by_index(states: torch.Tensor) -> torch.Tensor:
+        forgotten = length - states.shape[2]
+        if forgotten > 0:
+            return torch.nn.functional.pad(states, (0, 0, forgotten, 0))
+        return states[:, :, :length]
+
+    held = [(x.keys, x.values) if x.get_seq_length() else (None, None) for x in cache.layers]
+    return map_layers(held, by_index) if length else []
+
+
+def _append(cache: Any, layers: Layers, start: int, stop: int) -> None:
+    for index, (keys, values) in enumerate(layers):
+        if keys is not None and stop > start:
+            cache.update(keys[:, :, start:stop], values[:, :, start:stop], index)

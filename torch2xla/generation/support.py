@@ -1,0 +1,44 @@
+"""What a model allows of padding and of a static cache."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+from transformers.cache_utils import Cache
+
+from torch2xla._compat._torch import pytree
+
+
+def why_not_static(model: Any) -> str | None:
+    """Why the model cannot run over a padded cache, or None."""
+    name, config = type(model).__name__, model.config.get_text_config(decoder=True)
+    if not hasattr(Cache, "get_query_offset"):
+        return "this release of transformers is too old"
+    if not getattr(model, "_can_compile_fullgraph", False):
+        return f"{name} does not declare support for one"
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"it uses {config._attn_implementation} attention"
+    if not getattr(config, "is_causal", True):
+        return "its attention is not causal"
+    if model.training and getattr(model, "is_gradient_checkpointing", False):
+        return "it is in training mode with gradient checkpointing"
+    return None
+
+
+def is_stock(model: Any, method: str) -> bool:
+    """Whether the model has transformers' own version of a generation method."""
+    return getattr(getattr(model, method), "__func__", None) is getattr(GenerationMixin, method)
+
+
+def position_limit(model: Any) -> int:
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    names = ("max_position_embeddings", "max_target_positions")
+    limits = [getattr(config, name, None) for config in configs for name in names]
+    return min((n for n in limits if isinstance(n, int) and n > 0), default=sys.maxsize)
+
+
+def has_tensors(values: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(values))

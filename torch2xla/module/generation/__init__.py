@@ -1,5 +1,0 @@
-"""Hugging Face `generate` on XLA. Imported only for a model that has it."""
-
-from torch2xla.module.generation.wrapper import GenerationWrapper
-
-__all__ = ["GenerationWrapper"]

@@ -1,0 +1,1 @@
+"""Graph to graph. Nothing here knows JAX or holds a live tensor."""

@@ -1,0 +1,1 @@
+"""How tensors become arrays, and arrays tensors."""

@@ -1,0 +1,1 @@
+"""Which devices run a program, and the copies to and from them."""

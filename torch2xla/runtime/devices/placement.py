@@ -1,0 +1,49 @@
+"""Resolves `device=` and `mesh=` to devices whose memory torch does not share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import torch
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from torch2xla.options import Options
+from torch2xla.runtime.devices.discovery import jax_device, local_devices, platform_of
+from torch2xla.runtime.devices.sharding import Rules
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[jax.Device, ...]
+    # How tensors are split over a mesh. None on one device.
+    rules: Rules | None = None
+
+    @cached_property
+    def platform(self) -> str:
+        return platform_of(self.devices[0])
+
+    @cached_property
+    def spans_processes(self) -> bool:
+        return len({device.process_index for device in self.devices}) > 1
+
+    def sharding(self, axes: Any = ()) -> Sharding:
+        """By default, a whole copy on each device."""
+        if self.rules is None:
+            return make_single_device_sharding(self.devices[0])
+        return NamedSharding(self.rules.mesh, PartitionSpec(*axes))
+
+
+def placement_for(options: Options, home: torch.device) -> Placement | None:
+    """None where the program runs on the tensors' own device, and shares their memory."""
+    if options.mesh is not None:
+        # Under jax.make_mesh's Explicit axes, XLA's partitioner would have no say.
+        mesh = Mesh(options.mesh.devices, options.mesh.axis_names)
+        return Placement(tuple(mesh.devices.flat), Rules(mesh, options.shardings))
+    if options.device is None or options.device == home.type:
+        return None
+    device = local_devices(options.device)[0] if isinstance(options.device, str) else options.device
+    is_home = platform_of(device) == home.type and device == jax_device(home)
+    return None if is_home else Placement((device,))

@@ -1,0 +1,1 @@
+"""Where each weight's current value is, and when it changed."""

@@ -1,0 +1,173 @@
+"""Which values are kept on a device that torch cannot see, and which copy is the newer.
+
+A tensor's storage holds the records of its copies, so they die with it. A copy is *ahead* when
+the device has a value that the tensor does not have yet.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from jax import Array
+from torch import Tensor
+
+from torch2xla._compat import _torch
+from torch2xla.errors import explain, user_line
+from torch2xla.graph.spec import describe
+from torch2xla.runtime.devices import forks, transfer
+
+_RESIDENTS = "_torch2xla_residents"
+
+# Held while arrays are donated or replaced.
+lock = threading.RLock()
+# In the order they were made, which is the same in each process of a mesh.
+ahead: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+class Resident:
+    """One tensor's copy, with its dimensions in memory order. A transposed view shares it."""
+
+    def __init__(self, tensor: Tensor, order: Sequence[int], role: str) -> None:
+        # "weight", "cache", or "value" for a result that only another program should need.
+        self.role = role
+        self.order = tuple(order)
+        # For patterns in `shardings`.
+        self.names: Sequence[str] = ()
+        # Whether a program's write may stay on the device, since its owner will fetch it.
+        self.may_run_ahead = role != "weight"
+        # It has had a gradient. Fused optimizers and updates through .data bump no version.
+        self.awaits_update = False
+        self.array: Array | None = None
+        self._place = _place(tensor, order)
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._serial = next(_serial_numbers)
+        self._watch(tensor)
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._serial in ahead
+
+    def current(self, tensor: Tensor) -> Array | None:
+        """The array, unless the tensor has been edited since."""
+        if self.role == "weight" and _torch.version(tensor) != _torch.version(self._probe):
+            self.release()  # another tensor over this memory, which counts its edits apart
+            self._watch(tensor)
+        self._notice_edit()
+        return self.array
+
+    def hold(self, array: Array, is_ahead: bool = False) -> None:
+        self.array, self._version = array, _torch.version(self._probe)
+        if is_ahead:
+            ahead[self._serial] = self
+        else:
+            ahead.pop(self._serial, None)
+
+    def fetch(self) -> None:
+        self._notice_edit()
+        storage = self._storage()
+        if not self.is_ahead or storage is None or self.array is None:
+            return
+        forks.refuse_in_forked_child("fetch values from a device")
+        offset, shape, stride, dtype = self._place
+        with _torch.neutral_dispatch():
+            # The write that this completes has been counted in the tensor's version already.
+            target = torch.empty(0, dtype=dtype, device=storage.device)
+            transfer.receive(self.array, target.set_(storage, offset, shape, stride))
+        del ahead[self._serial]
+
+    def release(self) -> None:
+        self.fetch()
+        self.array = None
+
+    def forget(self) -> None:
+        self.array = None
+        ahead.pop(self._serial, None)
+
+    def _watch(self, tensor: Tensor) -> None:
+        """The probe shares the tensor's version count, and does not keep its storage alive."""
+        with torch.inference_mode(tensor.is_inference()):
+            self._probe = tensor.detach()
+            self._probe.data = self._probe.new_empty(0)
+        self._version = _torch.version(tensor)
+
+    def _notice_edit(self) -> None:
+        # AOTAutograd counts a program's own write to a cache, so a cache's owner says when.
+        if self.role != "weight" or self._version == _torch.version(self._probe):
+            return
+        was_ahead, self._version = self.is_ahead, _torch.version(self._probe)
+        self.forget()
+        if was_ahead:
+            name = self.names[0] if self.names else "A tensor"
+            cause = f"{name} was edited while a newer value was on the device. That value is lost."
+            remedy = "Call torch2xla.sync on the model or optimizer before editing it."
+            warnings.warn(explain(cause, user_line(), remedy), stacklevel=2)
+
+
+def _place(tensor: Tensor, order: Sequence[int]) -> tuple[Any, ...]:
+    shape, stride = tensor.shape, tensor.stride()
+    strides = tuple(stride[d] if shape[d] > 1 else 1 for d in order)
+    return tensor.storage_offset(), tuple(shape[d] for d in order), strides, tensor.dtype
+
+
+def residents(tensor: Any) -> dict[Any, Resident]:
+    """All those of the tensor's storage."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return {}
+    return getattr(tensor.untyped_storage(), _RESIDENTS, {})
+
+
+def find(tensor: Tensor, order: Sequence[int]) -> Resident | None:
+    known = residents(tensor)
+    if not known or tensor.is_conj() or tensor.is_neg():
+        return None
+    return known.get(_place(tensor, order))
+
+
+def enrol(tensor: Tensor, role: str, order: Sequence[int] | None = None) -> Resident:
+    """The tensor's record, which is made if there is none."""
+    order = describe(tensor).dim_order if order is None else order
+    known = vars(tensor.untyped_storage()).setdefault(_RESIDENTS, {})
+    if (resident := known.get(place := _place(tensor, order))) is None:
+        resident = known[place] = Resident(tensor, order, role)
+    return resident
+
+
+def keep_cache(tensors: Iterable[Tensor | None]) -> None:
+    """Lets programs' writes to these stay on their device. Call `release` before using them."""
+    for tensor in tensors:
+        if tensor is not None and not residents(tensor):
+            enrol(tensor, "cache")
+
+
+def fetch(*tensors: Any) -> None:
+    """Brings the tensors up to date."""
+    with lock:
+        for tensor in tensors:
+            for resident in list(residents(tensor).values()):
+                resident.fetch()
+
+
+def release(tensors: Iterable[Any]) -> None:
+    """Brings the tensors up to date and drops their copies, so that any edit will be seen."""
+    with lock:
+        for tensor in tensors:
+            for resident in list(residents(tensor).values()):
+                resident.release()
+
+
+def fetch_weights() -> bool:
+    """Brings every weight and optimizer state up to date, and says if any was not."""
+    if not ahead:
+        return False
+    with lock:
+        behind = [resident for _, resident in sorted(ahead.items()) if resident.role == "weight"]
+        for resident in behind:
+            resident.fetch()
+    return bool(behind)

@@ -1,0 +1,1 @@
+"""Every way from torch code to a captured graph."""

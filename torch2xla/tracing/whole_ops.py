@@ -1,0 +1,48 @@
+"""Stops torch from taking apart, as it traces, the ops that XLA does better whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch2xla._compat._torch import no_python_dispatcher, pytree
+from torch2xla.tracing import recurrent
+
+
+def interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch's Python rules make gathers and scatters of it, and round uint8 unlike its kernels."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    numbers = [n for x in leaves for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    # Only the Python rules take symbolic sizes.
+    symbolic = any(isinstance(n, (torch.SymInt, torch.SymFloat)) for n in numbers)
+    with nullcontext() if symbolic else no_python_dispatcher():
+        return torch.nn.functional.interpolate(*args, **kwargs)
+
+
+def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """In torch 2.11, the Python rule counts a row's padding as labels."""
+    with no_python_dispatcher():
+        return torch.nn.functional.multilabel_margin_loss(*args, **kwargs)
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **recurrent.REPLACEMENTS,
+    torch.nn.functional.interpolate: interpolate,
+    torch.nn.functional.multilabel_margin_loss: multilabel_margin_loss,
+}
+
+
+def keep_ops_whole(module: fx.GraphModule) -> None:
+    """Edits a graph from Dynamo, before it is traced to aten ops."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            calls = [n for n in part.graph.nodes if n.op == "call_function"]
+            replaced = [n for n in calls if any(n.target is fn for fn in REPLACEMENTS)]
+            for node in replaced:
+                node.target = REPLACEMENTS[node.target]
+            if replaced:
+                part.recompile()

@@ -1,0 +1,1 @@
+"""verify=True: XLA against PyTorch, op by op."""
