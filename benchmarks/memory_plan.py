@@ -17,7 +17,7 @@ import transformers as hf
 from jax.sharding import PartitionSpec as P
 
 import torch2xla
-from torch2xla.runtime import segment
+from torch2xla.runtime import building
 from torch2xla.runtime.executable import device_bytes
 
 LLAMA_8B = dict(
@@ -70,7 +70,7 @@ def main() -> None:
     )
     print(f"{sum(p.numel() for p in model.parameters()) / 1e9:.2f}B parameters, {args}")
     try:
-        with mock.patch.object(segment, "RemoteProgram", stop):
+        with mock.patch.object(building, "Program", stop):
             step(torch.zeros(args.batch, args.tokens, dtype=torch.long))
     except Compiled as done:
         for name, size in device_bytes(done.args[0]).items():

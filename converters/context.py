@@ -12,7 +12,9 @@ from jax import Array
 from torch import fx
 
 from torch2xla.converters.dtypes import jax_dtype
+from torch2xla.converters.real import Real
 from torch2xla.graph.ops import arguments
+from torch2xla.graph.padded_ops import CHECKED
 from torch2xla.graph.spec import map_specs, spec_of
 
 
@@ -46,8 +48,10 @@ class Walk(Protocol):
 
 
 class Context:
-    def __init__(self, node: fx.Node, target: Target, walk: Walk) -> None:
+    def __init__(self, node: fx.Node, target: Target, walk: Walk, real: Real | None = None) -> None:
         self.node = node
+        # The real entries of the operands, where the padding pass has left that to the converter.
+        self.real = real or Real()
         self.target = target
         self._walk = walk
 
@@ -75,7 +79,8 @@ class Context:
 
         The program still runs to its end, so the converter must stay safe on such input.
         """
-        self._walk.check(ok, error, message, self.node)
+        if CHECKED not in self.node.kwargs:
+            self._walk.check(ok, error, message, self.node)
 
     def call(
         self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None

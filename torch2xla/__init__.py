@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch2xla.converters import register_converter
     from torch2xla.counters import stats
     from torch2xla.diagnostics import explain
-    from torch2xla.errors import Error
+    from torch2xla.errors import Error, FallbackWarning
     from torch2xla.interop import export, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.sync import sync
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "FallbackWarning",
     "explain",
     "export",
     "from_flax",
@@ -35,7 +36,7 @@ __all__ = [
 
 # Imported on first use, so that the backend does not pay for Flax, nor `--help` for torch.
 _HOMES = {
-    "Error": "errors",
+    **dict.fromkeys(("Error", "FallbackWarning"), "errors"),
     "register_converter": "converters",
     "stats": "counters",
     "explain": "diagnostics",

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import SymInt, fx
 
 from torch2xla._compat import _torch
-from torch2xla.cache.folder import DiskCache
-from torch2xla.options import Options, parse_options
-from torch2xla.runtime import fallback, segment
+from torch2xla.options import Contract, Options, parse_options
+from torch2xla.runtime import fallback, memory, segment
 from torch2xla.runtime.compiled_graph import CompiledGraph
-from torch2xla.runtime.crossing import memory
-from torch2xla.runtime.weights import declaring as weights
-from torch2xla.runtime.weights.frozen import FrozenGraph, frozen_inputs
-from torch2xla.tracing.aot import Build, to_aten
+from torch2xla.runtime.weights import declaring, frozen, residence
+from torch2xla.tracing.direct import Build, Run
+from torch2xla.tracing.escapes import traced_or_in_torch
+from torch2xla.verification.verify import VerifiedGraph
 
 
 def xla_jax(
@@ -38,38 +38,50 @@ def reset() -> None:
 xla_jax.reset = reset  # type: ignore[attr-defined]
 
 
+def build_graph(graph: fx.Graph, options: Options, contract: Contract) -> Run:
+    """What runs a captured graph, for every entry point."""
+    compiled = CompiledGraph(graph, options, contract)
+    return VerifiedGraph(compiled) if options.verify else compiled
+
+
 def compile_dynamo_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     options: Options,
-    builder: Callable[..., Any] | None = None,
+    contract: Contract | None = None,
+    builder: Callable[..., Run] = build_graph,
 ) -> Callable[..., Any]:
-    """`builder` stands in for `build_graph`, for a caller that wants to see the graphs."""
-    build: Build = partial(builder or build_graph, options=options)
-    placement = weights.placement_of(example_inputs, options)
+    """`builder` is for a caller that wants to see the graphs."""
+    goes_on_in_torch = _torch.ends_in_graph_break(module)
+    contract = replace(contract or Contract(), resizable_results=goes_on_in_torch)
+    build: Build = partial(builder, options=options, contract=contract)
+    weights = declaring.weight_positions(module, example_inputs)
+    placement = declaring.placement_of(example_inputs, options)
     if placement is not None:
         # The weights are laid out once there in any case, so freeze has no effect.
-        names = weights.weight_names(module, example_inputs, options, placement)
-        run = to_aten(module, example_inputs, build, DiskCache.open(options))
-        run = weights.on_device(run, names, placement, checks_batch=not options.disposable_state)
-        needs_torch = options.verify or _torch.ends_in_graph_break(module)
-        return weights.after_fetching(run, everything=True) if needs_torch else run
-    if options.freeze:
-        build = partial(FrozenGraph, weights=frozen_inputs(module, example_inputs), build=build)
+        names = declaring.weight_names(module, example_inputs, options, placement)
+    elif options.freeze:
+        frozen.refuse_gradients(module)
+        build = partial(frozen.FrozenGraph, build=build)
     else:
         # Before autograd holds the parameters, their old memory can still be let go.
         with _torch.neutral_dispatch():
-            for example in example_inputs:
-                memory.realign(example)
-    compiled = to_aten(module, example_inputs, build, DiskCache.open(options), options.strict)
-    return weights.after_fetching(compiled)
+            for position in weights:
+                memory.realign(example_inputs[position])
+    run = traced_or_in_torch(module, example_inputs, build, options, weights)
+    if placement is not None:
+        is_padded = options.new_shapes == "auto" and any(
+            isinstance(x, SymInt) for x in example_inputs
+        )
+        checks_batch = not (is_padded or contract.disposable_state)
+        run = declaring.on_device(run, names, placement, checks_batch)
 
+    def call(*inputs: Any) -> Any:
+        """The door to code that reads the tensors' own memory, which a device may be ahead of."""
+        if residence.ahead and placement is None:
+            residence.fetch(*inputs)
+        elif residence.ahead and (goes_on_in_torch or options.verify):
+            residence.fetch_weights()
+        return run(*inputs)
 
-def build_graph(graph: fx.Graph, options: Options) -> Callable[[list[Any]], Any]:
-    """What runs a captured graph, for every entry point."""
-    compiled = CompiledGraph(graph, options)
-    if not options.verify:
-        return compiled
-    from torch2xla.verification.verify import VerifiedGraph  # that package imports this module
-
-    return VerifiedGraph(graph, options, compiled)
+    return call

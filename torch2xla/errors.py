@@ -57,6 +57,10 @@ class UnsupportedError(Error):
 class CompileError(Error):
     """Lowering or XLA compilation failed."""
 
+    # The traced op that is to blame, if one is known, and what went wrong with it.
+    op: str | None = None
+    reason: str = ""
+
 
 class FallbackWarning(UserWarning):
     """Work ran in PyTorch in place of XLA."""
@@ -64,6 +68,11 @@ class FallbackWarning(UserWarning):
 
 def explain(cause: str, where: str | None, remedy: str) -> str:
     return "\n".join(filter(None, [cause, where and f"  at {where}", remedy]))
+
+
+def summary(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:300]}"
 
 
 def user_line(stack_trace: str | None = None) -> str | None:

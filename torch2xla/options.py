@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from numbers import Integral
+from typing import Any
 
 from torch2xla.errors import OptionError, explain, user_line
 
@@ -26,43 +27,53 @@ class Options:
     cache_dir: str | os.PathLike[str] | bool | None = None
     verify: bool = False
     xla_options: Mapping[str, Any] = field(default_factory=dict)
-
-    # Not for users: generation sets these in subclasses.
-    # The caller throws its state away after an error, so a failed check need not undo writes.
-    disposable_state: ClassVar[bool] = False
-    # The caller reruns the graph while its boolean result is true, so XLA may do that itself.
-    repeats: ClassVar[bool] = False
+    buckets: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for name in ("strict", "freeze", "verify"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require(
             "new_shapes",
-            self.new_shapes in ("auto", "compile", "torch"),
+            _is_one_of(self.new_shapes, ("auto", "compile", "torch")),
             '"auto", "compile" or "torch"',
         )
         self._require(
+            "buckets",
+            self.buckets is None or _are_sizes(self.buckets),
+            "a list of one or more positive integers",
+        )
+        is_padded = self.new_shapes == "auto"
+        self._require(
+            "buckets", self.buckets is None or is_padded, 'it only with new_shapes="auto"'
+        )
+        self._require(
             "device",
-            self.device is None or self.device in PLATFORMS or hasattr(self.device, "platform"),
+            self.device is None
+            or _is_one_of(self.device, PLATFORMS)
+            or hasattr(self.device, "client"),
             '"cpu", "cuda", "tpu" or a jax.Device',
         )
-        self._require(
-            "mesh", self.mesh is None or hasattr(self.mesh, "axis_names"), "a jax.sharding.Mesh"
-        )
+        has_devices = type(self.mesh).__name__ == "Mesh" and not self.mesh.empty
+        self._require("mesh", self.mesh is None or has_devices, "a jax.sharding.Mesh of devices")
         self._require(
             "shardings",
-            isinstance(self.shardings, Mapping) or self.shardings in (None, "data", "fsdp"),
+            isinstance(self.shardings, Mapping | None)
+            or _is_one_of(self.shardings, ("data", "fsdp")),
             '"data", "fsdp" or a dict of name patterns to PartitionSpecs',
         )
         self._require("shardings", self.shardings is None or self.mesh is not None, "a mesh= too")
         self._require("device", self.device is None or self.mesh is None, "None beside a mesh")
         self._require(
             "cache_dir",
-            isinstance(self.cache_dir, str | os.PathLike | bool | None) and self.cache_dir != "",
-            "a folder, or False",
+            isinstance(self.cache_dir, bool | None) or _is_folder_name(self.cache_dir),
+            "a folder, or False. A path cannot have a NUL, or the ~ of an unknown user",
         )
         self._require(
-            "xla_options", isinstance(self.xla_options, Mapping), "a dict of XLA's compiler options"
+            "xla_options",
+            isinstance(self.xla_options, Mapping)
+            and all(isinstance(name, str) for name in self.xla_options)
+            and all(isinstance(value, str | int | float) for value in self.xla_options.values()),
+            "a dict from the names of XLA's compiler options to strings, numbers or booleans",
         )
 
     def _require(self, name: str, ok: bool, expected: str) -> None:
@@ -71,10 +82,44 @@ class Options:
             raise OptionError(explain(cause, user_line(), f"Pass {expected}."))
 
 
+@dataclass(frozen=True)
+class Contract:
+    """What the code that calls a graph promises it, or needs of it. Users do not set these."""
+
+    # The caller throws its state away after an error, so a failed check need not undo writes.
+    disposable_state: bool = False
+    # The caller reruns the graph while its boolean result is true, so XLA may do that itself.
+    repeats: bool = False
+    # No size waits in PyTorch for its program.
+    always_compiles: bool = False
+    # Eager code goes on from here and may resize a result, which XLA's memory does not allow.
+    resizable_results: bool = False
+
+
+def _is_one_of(value: Any, names: tuple[str, ...]) -> bool:
+    return isinstance(value, str) and value in names
+
+
+def _are_sizes(value: Any) -> bool:
+    if not isinstance(value, list | tuple | range | set | frozenset) or not value:
+        return False
+    return all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) > 0 for n in value)
+
+
+def _is_folder_name(value: Any) -> bool:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name or "\0" in name:
+        return False
+    try:
+        return not os.fsencode(os.path.expanduser(name)).startswith(b"~")
+    except UnicodeError:
+        return False
+
+
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     options = dict(options or {})
     mode = options.pop("mode", mode)
-    if mode is not None and mode not in MODES:
+    if mode is not None and not _is_one_of(mode, MODES):
         remedy = f"The modes are {', '.join(MODES)}."
         raise OptionError(explain(f"Unknown mode {mode!r}.", user_line(), remedy))
     known = [option.name for option in fields(Options)]

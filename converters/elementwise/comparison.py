@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +12,7 @@ from jax import Array, lax
 from torch2xla._compat import _torch
 from torch2xla.converters.arrays import ranked, where
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, is_float
+from torch2xla.converters.dtypes import cast
 from torch2xla.converters.registry import aten, converter, prims
 
 
@@ -25,27 +24,6 @@ def _binary(fn: Callable[..., Array], *ops: Any, promote: Any) -> None:
 
 def _on_truth(fn: Callable[..., Array]) -> Callable[..., Array]:
     return lambda a, b: fn(cast(a, np.bool_), cast(b, np.bool_))
-
-
-def maximum(a: Array, b: Array) -> Array:
-    """lax.max drops NaN when XLA fuses it into a large reduction on the CPU. This does not."""
-    return _choose(a > b, a, b) if is_float(a.dtype) else lax.max(a, b)
-
-
-def minimum(a: Array, b: Array) -> Array:
-    return _choose(a < b, a, b) if is_float(a.dtype) else lax.min(a, b)
-
-
-@jax.custom_jvp
-def _choose(a_wins: Array, a: Array, b: Array) -> Array:
-    return where(a_wins | (a != a), a, b)
-
-
-@_choose.defjvp
-def _share_ties(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    (a_wins, a, b), (_, da, db) = primals, tangents
-    share = where(a == b, 0.5, cast(a_wins, a.dtype))
-    return _choose(*primals), share * da + (1 - share) * db
 
 
 def _shift_right(a: Array, b: Array) -> Array:
@@ -69,8 +47,8 @@ for _fn, _op, _operator, _prim in (
     _binary(_fn, _op.Tensor, _op.Tensor_Scalar, _op.Scalar_Tensor, promote="exact")
     _binary(_fn, _operator.Tensor, _operator.Scalar, _prim.default, promote="exact")
 
-_binary(maximum, aten.maximum.default, prims.maximum.default, promote="exact")
-_binary(minimum, aten.minimum.default, prims.minimum.default, promote="exact")
+_binary(lax.max, aten.maximum.default, prims.maximum.default, promote="exact")
+_binary(lax.min, aten.minimum.default, prims.minimum.default, promote="exact")
 _binary(jnp.fmax, aten.fmax.default, prims.fmax.default, promote="exact")
 _binary(jnp.fmin, aten.fmin.default, prims.fmin.default, promote="exact")
 
@@ -109,7 +87,7 @@ def clamp(ctx: Context, x: Array, min: Array | None = None, max: Array | None = 
     # These forms differ only in the slope that jax.grad finds at a bound, which must be torch's.
     shares_ties = str(ctx.node.target).endswith(".Tensor") and not _torch.CLAMP_WINS_TIES
     below, above = (lax.lt, lax.gt) if _torch.CLAMP_WINS_TIES else (lax.le, lax.ge)
-    for bound, is_out, extreme in ((min, below, maximum), (max, above, minimum)):
+    for bound, is_out, extreme in ((min, below, lax.max), (max, above, lax.min)):
         if bound is not None and shares_ties:
             x = extreme(*ranked(x, bound))
         elif bound is not None:

@@ -20,7 +20,7 @@ def _updates_in_place(ctx: Context, *args: Any) -> str | None:
 
 @converter(aten.cudnn_batch_norm.default, rejects=_updates_in_place)
 def cudnn_batch_norm(ctx: Context, *args: Any) -> tuple[Array, ...]:
-    out, *statistics = batch_norm_values(*args)[:3]
+    out, *statistics = batch_norm_values(ctx, *args)[:3]
     return as_results(ctx, [out, *(s for s in statistics if s is not None)])
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
@@ -11,23 +10,28 @@ import numpy as np
 from jax import Array, lax
 
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.spatial.windows import pull_back
 
 NONE, MEAN, SUM = range(3)
 
 
-def _reduced(loss: Array, reduction: int) -> Array:
+def _count(ctx: Context, x: Any) -> Array:
+    return cast(ctx.real.count(x.shape, range(len(x.shape))), widened(x.dtype))
+
+
+def _reduced(ctx: Context, loss: Array, reduction: int) -> Array:
     if reduction == NONE:
         return loss
-    return loss.sum() / cast(loss.size, loss.dtype) if reduction == MEAN else loss.sum()
+    total = ctx.real.only(loss, range(loss.ndim)).sum()
+    return total / cast(_count(ctx, loss), loss.dtype) if reduction == MEAN else total
 
 
 def _chained(ctx: Context, slope: Array, grad: Array, reduction: int) -> Array:
     """The gradient of `_reduced(loss)`, given each element's derivative."""
     if reduction == MEAN:
-        grad = grad / cast(math.prod(ctx.out.shape), grad.dtype)
+        grad = grad / cast(_count(ctx, ctx.out), grad.dtype)
     return jnp.broadcast_to(slope * grad, ctx.out.shape)
 
 
@@ -83,13 +87,13 @@ def nll_loss_backward(
 
 @converter(aten.mse_loss.default, promote=True)
 def mse_loss(ctx: Context, x: Array, target: Array, reduction: int) -> Array:
-    return _reduced(lax.square(x - target), reduction)
+    return _reduced(ctx, lax.square(x - target), reduction)
 
 
 @converter(aten.mse_loss_backward.default, promote=True)
 def mse_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduction: int) -> Array:
     # torch divides by the size of the input, which the target may outgrow by broadcasting.
-    scale = 2 / cast(x.size, x.dtype) if reduction == MEAN else 2
+    scale = 2 / _count(ctx, x) if reduction == MEAN else 2
     return scale * (x - target) * grad
 
 
@@ -97,7 +101,7 @@ def mse_loss_backward(ctx: Context, grad: Array, x: Array, target: Array, reduct
 def smooth_l1_loss(ctx: Context, x: Array, target: Array, reduction: int, beta: float) -> Array:
     gap = jnp.abs(x - target)
     loss = jnp.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta) if beta else gap
-    return _reduced(loss, reduction)
+    return _reduced(ctx, loss, reduction)
 
 
 @converter(aten.smooth_l1_loss_backward.default, promote=True)
@@ -111,7 +115,9 @@ def smooth_l1_loss_backward(
 @converter(aten.huber_loss.default, promote=True)
 def huber_loss(ctx: Context, x: Array, target: Array, reduction: int, delta: float) -> Array:
     gap = jnp.abs(x - target)
-    return _reduced(jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+    return _reduced(
+        ctx, jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction
+    )
 
 
 @converter(aten.huber_loss_backward.default, promote=True)
@@ -139,7 +145,7 @@ def binary_cross_entropy(
         ctx.check((values >= 0) & (values <= 1), RuntimeError, message)
     target = _like(target, x)
     loss = (target - 1) * _floored(jnp.log1p(-x)) - target * _floored(jnp.log(x))
-    return _reduced(loss if weight is None else loss * weight, reduction)
+    return _reduced(ctx, loss if weight is None else loss * weight, reduction)
 
 
 @converter(aten.binary_cross_entropy_backward.default, promote=True)
@@ -163,7 +169,7 @@ def binary_cross_entropy_with_logits(
     if pos_weight is not None:
         log_sigmoid *= (pos_weight - 1) * target + 1
     loss = (1 - target) * x - log_sigmoid
-    return _reduced(loss if weight is None else loss * weight, reduction)
+    return _reduced(ctx, loss if weight is None else loss * weight, reduction)
 
 
 def _rows(x: Array) -> Array:
@@ -171,7 +177,7 @@ def _rows(x: Array) -> Array:
 
 
 def _multi_margin(
-    x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
+    ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
 ) -> Array:
     x, target = _rows(x), target.reshape(target.size, 1)
     excess = margin - jnp.take_along_axis(x, target, 1, mode="clip") + x
@@ -179,7 +185,7 @@ def _multi_margin(
     terms = jnp.where(counted, excess if p == 1 else excess * excess, 0)
     if weight is not None:
         terms *= widen(weight).reshape(-1).at[target].get(mode="clip")
-    return _reduced(terms.mean(1), reduction)
+    return _reduced(ctx, terms.mean(1), reduction)
 
 
 @converter(aten.multi_margin_loss.default)
@@ -187,7 +193,7 @@ def multi_margin_loss(
     ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
 ) -> Array:
     ctx.check((target >= 0) & (target < _rows(x).shape[1]), RuntimeError, "target out of range")
-    loss = _multi_margin(widen(x), target, p, margin, weight, reduction)
+    loss = _multi_margin(ctx, widen(x), target, p, margin, weight, reduction)
     return cast(loss, x.dtype).reshape(ctx.out.shape)
 
 
@@ -203,19 +209,21 @@ def multi_margin_loss_backward(
     reduction: int,
 ) -> Array:
     def loss(x: Array) -> Array:
-        return _multi_margin(x, target, p, margin, weight, reduction).reshape(grad.shape)
+        return _multi_margin(ctx, x, target, p, margin, weight, reduction).reshape(grad.shape)
 
     return cast(pull_back(loss, widen(x), widen(grad)), x.dtype)
 
 
-def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+def _multilabel_margin(
+    ctx: Context, x: Array, target: Array, reduction: int
+) -> tuple[Array, Array]:
     x, target = _rows(x), _rows(target)
     # A row's labels end at its first negative entry.
     listed = (jnp.cumsum(target < 0, 1) == 0)[:, :, None]
     is_target = (listed & (target[:, :, None] == jnp.arange(x.shape[1]))).any(1)
     excess = 1 - jnp.take_along_axis(x, target, 1, mode="clip")[:, :, None] + x[:, None, :]
     terms = jnp.where(listed & ~is_target[:, None, :] & (excess > 0), excess, 0)
-    return _reduced(terms.sum(1).mean(1), reduction), is_target
+    return _reduced(ctx, terms.sum(1).mean(1), reduction), is_target
 
 
 @converter(aten.multilabel_margin_loss_forward.default)
@@ -223,7 +231,7 @@ def multilabel_margin_loss(
     ctx: Context, x: Array, target: Array, reduction: int
 ) -> tuple[Array, ...]:
     ctx.check((target >= -1) & (target < _rows(x).shape[1]), RuntimeError, "target out of range")
-    results = _multilabel_margin(widen(x), target, reduction)
+    results = _multilabel_margin(ctx, widen(x), target, reduction)
     return tuple(cast(r, o.dtype).reshape(o.shape) for r, o in zip(results, ctx.out, strict=True))
 
 
@@ -232,6 +240,6 @@ def multilabel_margin_loss_backward(
     ctx: Context, grad: Array, x: Array, target: Array, reduction: int, is_target: Array
 ) -> Array:
     def loss(x: Array) -> Array:
-        return _multilabel_margin(x, target, reduction)[0].reshape(grad.shape)
+        return _multilabel_margin(ctx, x, target, reduction)[0].reshape(grad.shape)
 
     return cast(pull_back(loss, widen(x), widen(grad)), x.dtype)

@@ -18,18 +18,22 @@ from torch2xla.converters.results import Results, as_results
 Axes = tuple[int, ...]
 
 
-def _count(x: Array, axes: Axes) -> Array:
-    return cast(math.prod(x.shape[axis] for axis in axes), x.dtype)
+def _count(ctx: Context, x: Array, axes: Axes) -> Array:
+    return cast(ctx.real.count(x.shape, axes), x.dtype)
 
 
-def _mean(x: Array, axes: Axes) -> Array:
-    return row_sum(x, axes) / _count(x, axes)
+def _sum(ctx: Context, x: Array, axes: Axes) -> Array:
+    return row_sum(ctx.real.only(x, axes), axes)
 
 
-def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
+def _mean(ctx: Context, x: Array, axes: Axes) -> Array:
+    return _sum(ctx, x, axes) / _count(ctx, x, axes)
+
+
+def _moments(ctx: Context, x: Array, axes: Axes) -> tuple[Array, Array]:
     """Two passes, since E[x^2] - E[x]^2 cancels badly where the mean is large."""
-    mean = _mean(x, axes)
-    return mean, _mean(lax.square(x - mean), axes)
+    mean = _mean(ctx, x, axes)
+    return mean, _mean(ctx, lax.square(x - mean), axes)
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -37,9 +41,9 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     return x if bias is None else x + cast(bias, x.dtype)
 
 
-def _through_statistics(grad: Array, normal: Array, rstd: Array, axes: Axes) -> Array:
+def _through_statistics(ctx: Context, grad: Array, normal: Array, rstd: Array, axes: Axes) -> Array:
     """The input's gradient, given the gradient of `normal = (x - mean) * rstd`."""
-    return rstd * (grad - _mean(grad, axes) - normal * _mean(grad * normal, axes))
+    return rstd * (grad - _mean(ctx, grad, axes) - normal * _mean(ctx, grad * normal, axes))
 
 
 def _trailing(x: Array, shape: Sequence[int]) -> tuple[Axes, Axes]:
@@ -52,7 +56,7 @@ def layer_norm(
     ctx: Context, x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float
 ) -> Results:
     x = widen(x)
-    mean, variance = _moments(x, _trailing(x, shape)[0])
+    mean, variance = _moments(ctx, x, _trailing(x, shape)[0])
     rstd = lax.rsqrt(variance + eps)
     return as_results(ctx, [_affine((x - mean) * rstd, weight, bias), mean, rstd])
 
@@ -72,8 +76,8 @@ def layer_norm_backward(
     grad, x, mean, rstd = map(widen, (grad, x, mean, rstd))
     axes, batch = _trailing(x, shape)
     normal = (x - mean) * rstd
-    grad_x = _through_statistics(_affine(grad, weight, None), normal, rstd, axes)
-    return as_results(ctx, [grad_x, row_sum(grad * normal, batch), row_sum(grad, batch)])
+    grad_x = _through_statistics(ctx, _affine(grad, weight, None), normal, rstd, axes)
+    return as_results(ctx, [grad_x, _sum(ctx, grad * normal, batch), _sum(ctx, grad, batch)])
 
 
 @converter(aten._fused_rms_norm.default)
@@ -82,7 +86,7 @@ def rms_norm(
 ) -> Results:
     x = widen(x)
     eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
-    rstd = lax.rsqrt(_mean(lax.square(x), _trailing(x, shape)[0]) + eps)
+    rstd = lax.rsqrt(_mean(ctx, lax.square(x), _trailing(x, shape)[0]) + eps)
     return as_results(ctx, [_affine(x * rstd, weight, None), rstd])
 
 
@@ -99,8 +103,8 @@ def rms_norm_backward(
     grad, x, rstd = map(widen, (grad, x, rstd))
     axes, batch = _trailing(x, shape)
     normal, scaled = x * rstd, _affine(grad, weight, None)
-    grad_x = rstd * (scaled - normal * _mean(scaled * normal, axes))
-    return as_results(ctx, [grad_x, row_sum(grad * normal, batch)])
+    grad_x = rstd * (scaled - normal * _mean(ctx, scaled * normal, axes))
+    return as_results(ctx, [grad_x, _sum(ctx, grad * normal, batch)])
 
 
 def _in_groups(x: Array, groups: int) -> Array:
@@ -125,7 +129,7 @@ def group_norm(
     eps: float,
 ) -> Results:
     x = _in_groups(x, groups)
-    mean, variance = _moments(x, (2, 3))
+    mean, variance = _moments(ctx, x, (2, 3))
     rstd = lax.rsqrt(variance + eps)
     y = _affine((x - mean) * rstd, _per_group(weight, groups), _per_group(bias, groups))
     return as_results(ctx, [y, mean, rstd])
@@ -149,8 +153,8 @@ def group_norm_backward(
     mean, rstd = (widen(s).reshape(batch, groups, 1, 1) for s in (mean, rstd))
     normal = (x - mean) * rstd
     scaled = _affine(grad, _per_group(weight, groups), None)
-    grad_x = _through_statistics(scaled, normal, rstd, (2, 3))
-    return as_results(ctx, [grad_x, row_sum(grad * normal, (0, 3)), row_sum(grad, (0, 3))])
+    grad_x = _through_statistics(ctx, scaled, normal, rstd, (2, 3))
+    return as_results(ctx, [grad_x, _sum(ctx, grad * normal, (0, 3)), _sum(ctx, grad, (0, 3))])
 
 
 def _per_channel(vector: Any, x: Array) -> Any:
@@ -164,6 +168,7 @@ def _all_but_channels(x: Array) -> Axes:
 
 
 def batch_norm_values(
+    ctx: Context,
     x: Array,
     weight: Array | None,
     bias: Array | None,
@@ -179,12 +184,12 @@ def batch_norm_values(
         _per_channel(v, x) for v in (weight, bias, running_mean, running_var)
     )
     axes = _all_but_channels(x)
-    mean, variance = _moments(x, axes) if training else (old_mean, old_var)
+    mean, variance = _moments(ctx, x, axes) if training else (old_mean, old_var)
     rstd = lax.rsqrt(variance + eps)
     y = _affine(x - mean, _affine(rstd, scale, None), shift)
     if not training or old_mean is None:
         return y, mean, rstd, old_mean, old_var
-    unbiased = variance * (_count(x, axes) / (_count(x, axes) - 1))
+    unbiased = variance * (_count(ctx, x, axes) / (_count(ctx, x, axes) - 1))
     new_mean = momentum * mean + (1 - momentum) * old_mean
     return y, mean, rstd, new_mean, momentum * unbiased + (1 - momentum) * old_var
 
@@ -197,12 +202,12 @@ def _updates_in_place(
 
 @converter(aten.native_batch_norm.default, rejects=_updates_in_place)
 def batch_norm(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, batch_norm_values(*args)[:3])
+    return as_results(ctx, batch_norm_values(ctx, *args)[:3])
 
 
 @converter(aten._native_batch_norm_legit_functional.default)
 def batch_norm_functional(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, batch_norm_values(*args))
+    return as_results(ctx, batch_norm_values(ctx, *args))
 
 
 @converter(aten._native_batch_norm_legit.no_stats)
@@ -239,8 +244,10 @@ def batch_norm_backward(
     else:
         mean, rstd = _per_channel(running_mean, x), lax.rsqrt(_per_channel(running_var, x) + eps)
     normal = (x - mean) * rstd
-    grad_weight, grad_bias = row_sum(grad * normal, axes), row_sum(grad, axes)
+    grad_weight, grad_bias = _sum(ctx, grad * normal, axes), _sum(ctx, grad, axes)
     if training:
-        grad = grad - grad_bias / _count(x, axes) - normal * (grad_weight / _count(x, axes))
+        grad = (
+            grad - grad_bias / _count(ctx, x, axes) - normal * (grad_weight / _count(ctx, x, axes))
+        )
     grad_x = grad * _affine(rstd, _per_channel(weight, x), None)
     return as_results(ctx, [grad_x, grad_weight, grad_bias])

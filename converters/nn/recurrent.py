@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.real import Real
 from torch2xla.converters.registry import OpName, aten, converter
 from torch2xla.converters.results import as_results
 
@@ -65,7 +66,13 @@ def _step(cell: str, from_input: Array, from_hidden: Array, state: State) -> lis
 
 
 def _scan(
-    cell: str, w: Weights, reverse: bool, from_input: Array, nudges: Array | None, state: State
+    real: Real,
+    cell: str,
+    w: Weights,
+    reverse: bool,
+    from_input: Array,
+    nudges: Array | None,
+    state: State,
 ) -> list[Array]:
     """Outputs, then the last state. `nudges` is added to each step's share from the state."""
     hidden = w.hidden.T  # once, outside the loop
@@ -74,13 +81,15 @@ def _scan(
         product = jnp.dot(
             cast(state[0], hidden.dtype), hidden, preferred_element_type=state[0].dtype
         )
-        state = _step(cell, inputs[0], _plus(_plus(product, w.hidden_bias), inputs[1]), state)
+        new = _step(cell, inputs[0], _plus(_plus(product, w.hidden_bias), inputs[1]), state)
         if w.projection is not None:
-            state[0] = _linear(state[0], w.projection)
-        return state, state[0]
+            new[0] = _linear(new[0], w.projection)
+        if inputs[2] is not None:  # a step of padding passes the state on
+            new = [jnp.where(inputs[2], after, old) for after, old in zip(new, state, strict=True)]
+        return new, new[0]
 
     first: State = list(map(widen, state))
-    last, outs = lax.scan(step, first, (from_input, nudges), reverse=reverse)
+    last, outs = lax.scan(step, first, (from_input, nudges, real.flags(0)), reverse=reverse)
     return [outs, *last]
 
 
@@ -90,14 +99,16 @@ def rnn_layer(
 ) -> tuple[Array, ...]:
     w = _named(weights, biases)
     from_input = _plus(_linear(x, w.input), w.input_bias)
-    return as_results(ctx, _scan(cell, w, reverse, from_input, None, state))
+    return as_results(ctx, _scan(ctx.real, cell, w, reverse, from_input, None, state))
 
 
 def _layer_gradients(
-    grads: State, cell: str, x: Array, state: State, w: Weights, reverse: bool
+    real: Real, grads: State, cell: str, x: Array, state: State, w: Weights, reverse: bool
 ) -> tuple[Array, State, Weights]:
     def run(from_input: Array, nudges: Array, state: State, projection: Any) -> list[Array]:
-        return _scan(cell, w._replace(projection=projection), reverse, from_input, nudges, state)
+        return _scan(
+            real, cell, w._replace(projection=projection), reverse, from_input, nudges, state
+        )
 
     def over_time(gates: Array, inputs: Array) -> Array:
         operands = cast(gates, x.dtype), cast(inputs, x.dtype)
@@ -131,7 +142,7 @@ def rnn_layer_backward(
     reverse: bool,
 ) -> tuple[Array, ...]:
     x_grad, state_grads, w = _layer_gradients(
-        grads, cell, x, state, _named(weights, biases), reverse
+        ctx.real, grads, cell, x, state, _named(weights, biases), reverse
     )
     return as_results(ctx, [x_grad, *state_grads, *(g for g in w if g is not None)])
 
@@ -158,7 +169,7 @@ def mkldnn_lstm_backward(ctx: Context, *args: Any) -> tuple[Array, ...]:
         for grad, like in zip(args[10:13], [args[7], *state], strict=True)
     ]
     x_grad, state_grads, w = _layer_gradients(
-        grads, "lstm", x, state, _named(weights, biases), reverse
+        ctx.real, grads, "lstm", x, state, _named(weights, biases), reverse
     )
     return as_results(ctx, [x_grad, *w[:4], *(g.reshape(args[5].shape) for g in state_grads)])
 

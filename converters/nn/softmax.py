@@ -18,7 +18,6 @@ def row_sum(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def row_peak(x: Array, axes: tuple[int, ...]) -> Array:
-    """XLA's max may drop a NaN. Here that is harmless: the sum that follows spreads it."""
     peak = lax.reduce(lax.stop_gradient(x), np.array(-np.inf, x.dtype), lax.max, axes)
     return lax.expand_dims(peak, axes)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from torch2xla.converters.arrays import at_least_1d, axes_of, axis_of, index_dtype, is_empty, where
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, is_complex, is_float, widen, widened
+from torch2xla.converters.dtypes import cast, is_complex, widen, widened
 from torch2xla.converters.elementwise.arithmetic import divide
 from torch2xla.converters.elementwise.unary import absolute
 from torch2xla.converters.registry import aten, converter, prims
@@ -20,27 +20,12 @@ from torch2xla.converters.registry import aten, converter, prims
 Dims = int | Sequence[int] | None
 
 
-def _restore_nan(x: Array, extreme: Array, axes: Sequence[int]) -> Array:
-    # XLA's CPU kernels for large max and min reductions drop NaN. A sum of magnitudes is NaN just
-    # when an element is, and it runs in the same fast kernels, which a boolean reduction does not.
-    if not is_float(x.dtype):
-        return extreme
-    total = lax.reduce_sum(lax.abs(widen(lax.stop_gradient(x))), axes)
-    return where(total != total, np.nan, extreme)
-
-
 def reduce_max(x: Array, axes: Sequence[int]) -> Array:
-    """The maximum over non-negative `axes`, which is NaN if any element is."""
-    if x.dtype == np.bool_:
-        return lax.reduce_or(x, axes)
-    return _restore_nan(x, lax.reduce_max(x, axes), axes)
+    return (lax.reduce_or if x.dtype == np.bool_ else lax.reduce_max)(x, axes)
 
 
 def reduce_min(x: Array, axes: Sequence[int]) -> Array:
-    """The minimum over non-negative `axes`, which is NaN if any element is."""
-    if x.dtype == np.bool_:
-        return lax.reduce_and(x, axes)
-    return _restore_nan(x, lax.reduce_min(x, axes), axes)
+    return (lax.reduce_and if x.dtype == np.bool_ else lax.reduce_min)(x, axes)
 
 
 def _as(out: Any, x: Array) -> Array:
@@ -48,12 +33,9 @@ def _as(out: Any, x: Array) -> Array:
     return lax.reshape(cast(x, out.dtype), out.shape)
 
 
-def _count(x: Array, axes: Sequence[int]) -> Any:
-    return math.prod(x.shape[axis] for axis in axes)
-
-
-def _mean(x: Array, axes: Sequence[int]) -> Array:
-    return divide(lax.reduce_sum(x, axes), cast(_count(x, axes), x.dtype))
+def _mean(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
+    count = cast(ctx.real.count(x.shape, axes), x.dtype)
+    return divide(lax.reduce_sum(ctx.real.only(x, axes), axes), count)
 
 
 def _accumulated(ctx: Context, x: Array) -> Array:
@@ -81,7 +63,7 @@ def prod(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Ar
 
 @converter(aten.mean.default, aten.mean.dim)
 def mean(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return _as(ctx.out, _mean(cast(x, widened(ctx.out.dtype)), axes_of(x, dims)))
+    return _as(ctx.out, _mean(ctx, cast(x, widened(ctx.out.dtype)), axes_of(x, dims)))
 
 
 @converter(aten.amax.default, aten.max.default)
@@ -152,22 +134,24 @@ def _squared_magnitude(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-def _moments(x: Array, dims: Dims, correction: Any) -> tuple[Array, Array]:
+def _moments(ctx: Context, x: Array, dims: Dims, correction: Any) -> tuple[Array, Array]:
     x, axes = widen(x), axes_of(x, dims)
-    centre = _mean(x, axes)
-    squares = lax.reduce_sum(_squared_magnitude(x - lax.expand_dims(centre, axes)), axes)
-    freedom = cast(_count(x, axes), squares.dtype) - (1 if correction is None else correction)
+    centre = _mean(ctx, x, axes)
+    gaps = ctx.real.only(x - lax.expand_dims(centre, axes), axes)
+    squares = lax.reduce_sum(_squared_magnitude(gaps), axes)
+    count = cast(ctx.real.count(x.shape, axes), squares.dtype)
+    freedom = count - (1 if correction is None else correction)
     return squares / jnp.maximum(freedom, 0), centre
 
 
 def _spread(finish: Callable[[Array], Array], alone: Any, with_mean: Any) -> None:
     @converter(alone.correction)
     def spread(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> Array:
-        return _as(ctx.out, finish(_moments(x, dims, correction)[0]))
+        return _as(ctx.out, finish(_moments(ctx, x, dims, correction)[0]))
 
     @converter(with_mean.correction)
     def both(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> list[Array]:
-        variance, centre = _moments(x, dims, correction)
+        variance, centre = _moments(ctx, x, dims, correction)
         return [_as(ctx.out[0], finish(variance)), _as(ctx.out[1], centre)]
 
 
@@ -177,7 +161,7 @@ _spread(lax.sqrt, aten.std, aten.std_mean)
 
 @converter(prims.var.default)
 def primitive_var(ctx: Context, x: Array, dims: Dims, correction: Any = 1, **_: Any) -> Array:
-    return _as(ctx.out, _moments(x, dims, correction)[0])
+    return _as(ctx.out, _moments(ctx, x, dims, correction)[0])
 
 
 @converter(aten.linalg_vector_norm.default)
@@ -186,7 +170,7 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool)
     x = cast(x, jnp.promote_types(x.dtype, dtype))
     if order == 0:
         return _as(ctx.out, lax.reduce_sum(cast(x != 0, dtype), axes))
-    if order == 1 or _count(x, axes) == 1:
+    if order == 1 or math.prod(x.shape[axis] for axis in axes) == 1:
         return _as(ctx.out, lax.reduce_sum(absolute(x), axes))
     if math.isinf(order) and not is_empty(x):
         return _as(ctx.out, (reduce_max if order > 0 else reduce_min)(absolute(x), axes))
@@ -200,7 +184,6 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool)
 @converter(aten.logsumexp.default, promote=True)
 def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool = False) -> Array:
     axes = axes_of(x, dims)
-    # A NaN that the maximum drops still reaches the sum.
     peak = lax.reduce_max(lax.stop_gradient(x.real), axes)
     peak = cast(where(lax.is_finite(peak), peak, 0), x.dtype)
     total = lax.reduce_sum(lax.exp(x - lax.expand_dims(peak, axes)), axes)

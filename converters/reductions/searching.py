@@ -18,6 +18,7 @@ from torch2xla.converters.dtypes import cast, is_float, widen, widened
 from torch2xla.converters.elementwise.arithmetic import divide
 from torch2xla.converters.reductions.reduction import reduce_max, reduce_min
 from torch2xla.converters.registry import aten, converter
+from torch2xla.converters.tensors.sequences import evenly_spaced
 
 
 def _search(ctx: Context, table: Array, values: Array, right: bool) -> Array:
@@ -103,16 +104,6 @@ def histc(ctx: Context, x: Array, bins: int, low: Any, high: Any) -> Array:
     at = jnp.minimum(cast(divide((x - low) * bins, high - low), np.int32), bins - 1)
     at = where((x >= low) & (x <= high), at, bins)
     return cast(jnp.zeros(bins, np.int32).at[at].add(1, mode="drop"), ctx.out.dtype)
-
-
-def evenly_spaced(start: Array, end: Array, count: Any) -> Array:
-    """torch's linspace, which steps from the nearer end so that both ends are exact."""
-    if count == 1:
-        return start.reshape(1)
-    step = divide(end - start, cast(count - 1, start.dtype))
-    at = positions((count,), 0)
-    rising, falling = cast(at, start.dtype), cast(count - 1 - at, start.dtype)
-    return where(at < count // 2, start + step * rising, end - step * falling)
 
 
 def _edges(ctx: Context, points: Array, bins: Sequence[int], limits: Any) -> list[Array]:

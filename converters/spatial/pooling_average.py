@@ -50,16 +50,19 @@ def _window_sum_transposed(grad: Array, window: Window) -> Array:
 
 
 def _divided(
-    x: Array, windows: Sequence[Window], count_include_pad: bool, divisor_override: int | None
+    ctx: Context,
+    x: Array,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor_override: int | None,
 ) -> Array:
     divisor: Any = 1
     for window in windows:
         # What ceil_mode adds beyond the padding never counts.
         margin = window.padding if count_include_pad else 0
         start = window.starts()
-        length = jnp.minimum(start + window.taps, window.size + margin) - jnp.maximum(
-            start, -margin
-        )
+        size = cast(ctx.real.count({window.axis: window.size}, [window.axis]), np.int32)
+        length = jnp.minimum(start + window.taps, size + margin) - jnp.maximum(start, -margin)
         divisor = divisor * from_axis(jnp.maximum(length, 1), window.axis, x.ndim)
     divisor = jnp.broadcast_to(cast(divisor_override or divisor, x.dtype), x.shape)
     return lax.div(x, divisor)
@@ -78,7 +81,9 @@ def avg_pool(
 ) -> Array:
     rank = spatial_rank(ctx)
     windows = sliding_windows(rank, x.shape, ctx.out.shape, kernel_size, stride, padding)
-    return _divided(reduce(_window_sum, windows, x), windows, count_include_pad, divisor_override)
+    return _divided(
+        ctx, reduce(_window_sum, windows, x), windows, count_include_pad, divisor_override
+    )
 
 
 @converter(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default, promote=True)
@@ -94,7 +99,7 @@ def avg_pool_backward(
     divisor_override: int | None,
 ) -> Array:
     windows = sliding_windows(spatial_rank(ctx), x.shape, grad.shape, kernel_size, stride, padding)
-    grad = _divided(grad, windows, count_include_pad, divisor_override)
+    grad = _divided(ctx, grad, windows, count_include_pad, divisor_override)
     return reduce(_window_sum_transposed, reversed(windows), grad)
 
 

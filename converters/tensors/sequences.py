@@ -9,16 +9,26 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch2xla.converters.arrays import full, positions
+from torch2xla.converters.arrays import full, positions, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, jax_dtype, widened
-from torch2xla.converters.reductions.searching import evenly_spaced
+from torch2xla.converters.elementwise.arithmetic import divide
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.tensors.creation import arange
 
 _ENDPOINTS = ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
 converter(aten.range.default, aten.range.step)(arange)
+
+
+def evenly_spaced(start: Array, end: Array, count: Any) -> Array:
+    """torch's linspace, which steps from the nearer end so that both ends are exact."""
+    if count == 1:
+        return start.reshape(1)
+    step = divide(end - start, cast(count - 1, start.dtype))
+    at = positions((count,), 0)
+    rising, falling = cast(at, start.dtype), cast(count - 1 - at, start.dtype)
+    return where(at < count // 2, start + step * rising, end - step * falling)
 
 
 def _points(start: Any, end: Any, count: Any, given: np.dtype) -> Array:

@@ -205,3 +205,41 @@ def test_a_result_can_be_changed_in_place_under_autograd():
         y.mul_(3).sum().backward()
     assert y._base is None
     assert_close(x.grad, torch.full((3, 4), 6.0))
+
+
+def reshaped_then_written(x):
+    y = x.reshape(-1)  # a copy, since x is transposed
+    tail = y[2:]
+    y.add_(1)
+    return y, tail
+
+
+def product_and_its_rows(x):
+    y = x[None].expand(2, 4, 3) @ x.t()
+    row = y[1]
+    y[0, y.shape[1] // 2 :] = 0.5
+    return y, row
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [reshaped_then_written, product_and_its_rows])
+def test_results_that_share_memory_in_eager_do_here(fn, dynamic):
+    x = torch.randn(3, 4).t()
+    with on_xla():
+        whole, part = compile_strict(fn, dynamic=dynamic)(x)
+    assert_close((whole, part), fn(x))
+    whole.fill_(7)
+    assert part.eq(7).all()
+
+
+@pytest.mark.parametrize("grow", [lambda x, y: torch.add(x, 1, out=y), lambda x, y: y.resize_(8)])
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_tensor_made_in_the_graph_can_grow(grow):
+    def fn(x):
+        y = x[:2] * 2
+        grow(x, y)
+        return y[:2], y.shape
+
+    with counted() as grown:
+        assert_close(torch.compile(fn, backend="xla_jax")(torch.ones(8)), fn(torch.ones(8)))
+    assert grown.xla_calls

@@ -28,7 +28,11 @@ SIGNATURES = {
 
 
 def test_the_public_names():
-    assert sorted(torch2xla.__all__) == dir(torch2xla) == sorted([*SIGNATURES, "Error"])
+    assert (
+        sorted(torch2xla.__all__)
+        == dir(torch2xla)
+        == sorted([*SIGNATURES, "Error", "FallbackWarning"])
+    )
     assert not hasattr(torch2xla, "compile")
 
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
+from torch2xla import bounded
 from torch2xla.errors import FallbackWarning
-from torch2xla.runtime import segment
 from torch2xla.runtime.sizes import recurrence as shapes
 
 
@@ -132,26 +132,29 @@ def run_sizes(compiled, sizes):
     for size in sizes:
         x = torch.randn(size)
         with counted() as grown:
-            assert_close(compiled(x), x.cumsum(0))
+            assert_close(compiled(x), unpaddable(x))
         places.append("xla" if grown.xla_calls else "torch" * grown.torch_calls)
     return places
 
 
-def cumsum(x):
-    return x.cumsum(0)
+def unpaddable(x):
+    return x.median()
 
 
 @pytest.mark.parametrize("options", [{"new_shapes": "compile"}, {"strict": True}])
 def test_every_shape_can_be_compiled_once(options):
     with on_xla() as grown, warnings.catch_warnings(action="error", category=FallbackWarning):
-        run_sizes(compile_with(cumsum, dynamic=True, **options), [3, 4, 5, 4, 3])
+        run_sizes(compile_with(unpaddable, dynamic=True, **options), [3, 4, 5, 4, 3])
     assert grown.xla_compiles == 3
 
 
 @pytest.mark.parametrize("policy", ["auto", "torch"])
 def test_a_new_shape_runs_in_torch_with_one_warning(policy):
-    compiled, waits = compile_with(cumsum, dynamic=True, new_shapes=policy), shapes.RECENT_USES - 1
-    with pytest.warns(FallbackWarning, match="pad_to_multiple_of") as caught:
+    compiled, waits = (
+        compile_with(unpaddable, dynamic=True, new_shapes=policy),
+        shapes.RECENT_USES - 1,
+    )
+    with pytest.warns(FallbackWarning, match="new shape") as caught:
         places = run_sizes(compiled, [3, *[4] * (waits + 2), 5, 3])
     later = "xla" if policy == "auto" else "torch"
     assert places == ["xla", *["torch"] * waits, later, later, "torch", "xla"]
@@ -166,8 +169,8 @@ def test_a_graph_with_random_ops_compiles_every_shape():
 
 
 def test_the_table_of_programs_drops_the_least_recently_used(monkeypatch):
-    monkeypatch.setattr(segment, "MAX_PROGRAMS", 2)
-    compiled = compile_with(cumsum, dynamic=True, new_shapes="compile")
+    monkeypatch.setattr(bounded, "MAX_ENTRIES", 2)
+    compiled = compile_with(unpaddable, dynamic=True, new_shapes="compile")
     with on_xla() as grown:
         run_sizes(compiled, [3, 4, 3, 5, 3, 4])
     assert grown.xla_compiles == 4

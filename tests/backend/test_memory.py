@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from tests.helpers import compile_strict, on_xla
 from torch2xla._compat import _torch
-from torch2xla.runtime.crossing import memory
+from torch2xla.runtime import memory
 
 STATE = 4096
 

@@ -10,10 +10,12 @@ from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.converters import Target
 from torch2xla.graph.ops import outputs, placeholders
 from torch2xla.graph.spec import map_specs, spec_of
-from torch2xla.lowering.prepare import prepare
+from torch2xla.lowering.support import Support
+from torch2xla.options import Contract, Options
 from torch2xla.passes.partition import partition
-from torch2xla.runtime.compiled_graph import _Support
-from torch2xla.runtime.executable import SEED, Signature, _Tracer, stored
+from torch2xla.runtime.building import Builder
+from torch2xla.runtime.executable import SEED, _Tracer
+from torch2xla.runtime.signature import stored
 from torch2xla.tracing.aot import to_aten
 
 ALL = {**WORKLOADS, **GPU_WORKLOADS}
@@ -37,19 +39,16 @@ def lower(graph, platform):
     target, segments = Target(platform), []
     split = partition(
         graph,
-        _Support(graph, [None] * len(placeholders(graph)), target),
+        Support(graph, [None] * len(placeholders(graph)), target, {}),
         lambda s: segments.append(s) or print,
     )
     assert not split.fallbacks
     [segment] = segments
-    static = prepare(segment.graph, {}, target)
-    inputs, results = (
-        [spec_of(n) for n in nodes] for nodes in (placeholders(static), outputs(static))
-    )
-    signature = Signature(tuple(inputs), tuple(results[segment.writes :]), segment.writes)
-    tracer = _Tracer(lambda walker, args: walker.run(static, args), signature, target)
+    builder = Builder(segment.graph, (), Options(), Contract(), None)
+    signature = builder.signature(())
+    tracer = _Tracer(builder._function((), target), signature, target)
     with jax.enable_x64(True):
-        traced = jax.jit(tracer.main).trace(*map(stored, inputs), SEED)
+        traced = jax.jit(tracer.main).trace(*map(stored, signature.inputs), SEED)
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -70,7 +69,7 @@ def test_forward_and_backward_lower(name):
         inputs["use_cache"] = False
     compiled = torch.compile(
         lambda: model(**inputs)[0],
-        backend=lambda module, examples: to_aten(module, examples, build, None),
+        backend=lambda module, examples: to_aten(module, examples, build, Options(cache_dir=False)),
         fullgraph=True,
     )
     with one_time_logging_skipped():

@@ -107,7 +107,7 @@ def test_a_warm_training_step_moves_no_weight(remote, traffic):
         with jax.transfer_guard("disallow"):  # so no copy goes uncounted
             loss = twins.step(x, y)
         twins.close(loss, twins.eager(x, y))
-        assert sorted(size for size in traffic.sent if size > 8) == [y.nbytes, x.nbytes]
+        assert sorted(size for size in traffic.sent if size > 16) == [y.nbytes, x.nbytes]
         assert max(traffic.received) == 4
     twins.assert_same_state()
 

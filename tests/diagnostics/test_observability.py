@@ -21,6 +21,6 @@ def test_the_log_says_what_compiles_why_and_for_how_long(caplog):
     compiled = compile_strict(lambda x: x + 1, dynamic=True)
     with caplog.at_level(logging.INFO, logger="torch2xla"), on_xla():
         compiled(torch.ones(2))
-        compiled(torch.ones(3))
+        compiled(torch.ones(30))
     for part in ("its first call", "a new shape", "Compiled for cpu in"):
         assert part in caplog.text

@@ -10,7 +10,7 @@ import torch
 import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import Twins, adamw, assert_unchanged, batches, classify, mlp, snapshot
-from torch2xla.runtime import executable, segment
+from torch2xla.runtime import building, executable
 from torch2xla.tracing import functional as tracing
 from torch2xla.training import rehearsal
 
@@ -97,7 +97,7 @@ def test_a_failed_allocation_in_a_step(device):
 
 @either_device
 def test_a_failure_after_donation_says_what_was_lost(device, monkeypatch):
-    is_failing, compile_function = False, segment.compile_function
+    is_failing, compile_function = False, building.compile_function
 
     def compile_fragile(*args, **kwargs):
         made = compile_function(*args, **kwargs)
@@ -111,7 +111,7 @@ def test_a_failure_after_donation_says_what_was_lost(device, monkeypatch):
         run.memory_analysis = made.compiled.memory_analysis
         return replace(made, compiled=run)
 
-    monkeypatch.setattr(segment, "compile_function", compile_fragile)
+    monkeypatch.setattr(building, "compile_function", compile_fragile)
     twins = twins_on(device)
     twins.run(batches(4))
     model, optimizer = twins.models[0], twins.optimizers[0]

@@ -14,8 +14,8 @@ import torch
 import torch2xla
 from tests.helpers import compile_strict, counted, on_xla
 from tests.training.loops import adamw, batches, classify, mlp
+from torch2xla import bounded
 from torch2xla.errors import FallbackWarning
-from torch2xla.runtime import segment
 
 MB = 2**20
 # The table of 64 programs is full after warm-up, so this bounds what evicted ones leave behind.
@@ -120,7 +120,7 @@ def executables():
 
 
 def test_the_table_of_programs_is_bounded(monkeypatch):
-    monkeypatch.setattr(segment, "MAX_PROGRAMS", 2)
+    monkeypatch.setattr(bounded, "MAX_ENTRIES", 2)
     fast, before = compile_strict(torch.sin, dynamic=True), executables()
     with on_xla():
         for size in range(2, 8):

@@ -20,7 +20,7 @@ from tests.training.loops import (
     tiny_llama,
 )
 from torch2xla.cli import doctor
-from torch2xla.runtime.crossing import memory
+from torch2xla.runtime import memory
 from torch2xla.runtime.devices import discovery
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -12,7 +12,7 @@ from tests.layers.cases import CASES
 from tests.layers.parity import randn
 from torch2xla.converters import Target
 from torch2xla.graph.capture import capture
-from torch2xla.lowering.prepare import prepare
+from torch2xla.lowering.pipeline import prepare
 from torch2xla.lowering.walker import Walker
 
 

@@ -1,12 +1,15 @@
 """Places where XLA, left to itself, gives a wrong answer or a slow program."""
 
+import jax
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import torch2xla
 from tests.helpers import assert_matches_eager
 from tests.operators.checks import EXACT, assert_all_match
-from torch2xla.runtime import segment
+from torch2xla.runtime import building
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -22,6 +25,47 @@ def test_large_reductions_keep_nan(dtype):
     x = torch.randn(4, 6000).to(dtype)
     x[1, 4321], x[2, 7], x[2, 9] = torch.nan, torch.inf, -torch.inf
     assert_all_match(functions, x)
+
+
+class FusedReductions(torch.nn.Module):
+    def forward(self, w, v, deep, holed):
+        with_nan = holed.amax(1), holed.min(), torch.maximum(holed, holed[0]).sum(1)
+        return (w * v).sum(1), (deep[0] * deep[1]).sum(3), *with_nan
+
+
+def fused_operands():
+    holed = torch.randn(3, 8192)
+    holed[1, 5000] = torch.nan
+    deep = torch.randn(2, 1, 4, 3, 2, 6, 8, 8)
+    return torch.rand(1, 9, 64, 384), torch.randn(2, 9, 1, 384), deep, holed
+
+
+CLOSE = {"atol": 1e-3, "rtol": 1e-4}
+
+
+def test_sums_over_broadcast_operands_and_at_rank_seven():
+    w, v, *others = fused_operands()
+    args = w.requires_grad_(), v.requires_grad_(), *others
+    assert_matches_eager(FusedReductions(), *args, grad=True, **CLOSE)
+
+
+def test_the_same_under_the_users_own_jit():
+    def as_tensors(arrays):
+        return [torch.from_numpy(np.array(array)) for array in arrays]
+
+    model, args = FusedReductions(), fused_operands()
+    fn, *state = torch2xla.to_jax(model, args)
+    arrays, expected = [x.numpy() for x in args], list(model(*args))
+    for results in (jax.jit(fn)(*state, *arrays)[0], torch2xla.export(model, args).call(*arrays)):
+        torch.testing.assert_close(as_tensors(results), expected, equal_nan=True, **CLOSE)
+
+    def loss(w, v, tangent):
+        return (fn(*state, w, v, *arrays[2:])[0][0] * tangent).sum()
+
+    tangent, leaves = torch.randn(2, 64, 384), [x.requires_grad_() for x in args[:2]]
+    grads = jax.jit(jax.grad(loss, (0, 1)))(*arrays[:2], tangent.numpy())
+    expected = torch.autograd.grad(model(*args)[0], leaves, tangent)
+    torch.testing.assert_close(as_tensors(grads), list(expected), **CLOSE)
 
 
 def written(x, where, source):
@@ -66,8 +110,8 @@ def test_a_cache_write_copies_nothing(monkeypatch):
     def step(cache, at, new, query):
         return query @ cache.index_copy_(2, at, new)
 
-    made, make = [], segment.Program
-    monkeypatch.setattr(segment, "Program", lambda *args: made.append(args[0]) or make(*args))
+    made, make = [], building.Program
+    monkeypatch.setattr(building, "Program", lambda *args: made.append(args[0]) or make(*args))
     args = torch.zeros(1, 4, 96, 8), torch.tensor([3]), torch.ones(1, 4, 1, 8), torch.ones(4, 1, 96)
     assert_matches_eager(step, *args)
     program = made[0].compiled.as_text()

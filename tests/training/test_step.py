@@ -275,3 +275,49 @@ def test_bad_arguments(bad):
     model = mlp()
     with pytest.raises(torch2xla.Error, match=next(iter(bad))):
         torch2xla.train_step(model, sgd(model), classify, **bad)
+
+
+@pytest.mark.parametrize(
+    "view", [torch.Tensor.detach, lambda w: torch.from_numpy(w.detach().numpy())]
+)
+def test_an_argument_that_is_a_view_of_a_weight_in_a_later_call(view):
+    model = nn.Linear(64, 64, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    step = torch2xla.train_step(model, optimizer, lambda m, t: (m.weight * t.t()).sum() / 4)
+    with on_xla():
+        for _ in range(4):
+            step(torch.zeros(64, 64))
+    before = model.weight.detach().clone()
+    with pytest.warns(FallbackWarning, match="shares its memory"):
+        step(view(model.weight))
+    torch.testing.assert_close(model.weight, before - before.t() / 4)
+
+
+def test_a_constant_tensor_in_the_loss():
+    table = torch.compiler.assume_constant_result(lambda: torch.arange(2.0))
+    model = nn.Linear(2, 2)
+    bias, optimizer = model.bias.detach().clone(), torch.optim.SGD(model.parameters(), 1.0)
+    with on_xla():
+        torch2xla.train_step(model, optimizer, lambda m, x: (m(x) * table()).sum())(torch.ones(2))
+    torch.testing.assert_close(model.bias, bias - torch.arange(2.0))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Rprop, torch.optim.ASGD, torch.optim.NAdam])
+def test_a_parameter_with_no_dimensions(kind):
+    def loss_fn(model, x):
+        return (model["scale"] * model["row"] * x).sin().sum()
+
+    def make():
+        weights = {"scale": torch.tensor(1.0), "row": torch.arange(2.0)}
+        model = nn.ParameterDict({name: nn.Parameter(w) for name, w in weights.items()})
+        return model, kind(model.parameters())
+
+    (ours, optimizer), (theirs, eager) = make(), make()
+    step = torch2xla.train_step(ours, optimizer, loss_fn)
+    for x in torch.randn(4, 2) * 3:
+        with on_xla():
+            step(x)
+        eager.zero_grad()
+        loss_fn(theirs, x).backward()
+        eager.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, source_info_util
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.xla_bridge import backends_are_initialized as has_started
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 from jaxlib import _jax as native
 
 # The public form of cuDNN's attention rounds the log-sum-exp to 16 bits.
@@ -45,6 +45,28 @@ def last_output_only(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The part of a traced function that computes its last output, with the same inputs."""
     wanted = [False] * (len(closed.out_avals) - 1) + [True]
     return ClosedJaxpr(dce_jaxpr(closed.jaxpr, wanted, instantiate=True)[0], closed.consts)
+
+
+def interpret(closed: ClosedJaxpr, apply: Callable[..., Any], *args: Any) -> list[Any]:
+    """Evaluates each equation by `apply(equation, bind, args)`, given `bind(args, params)`."""
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+
+        def bind(args: list[Any], params: Any, equation: Any = equation) -> Any:
+            primitive = equation.primitive
+            names = source_info_util.current_name_stack() + equation.source_info.name_stack
+            with source_info_util.set_name_stack(names), equation.ctx.manager:
+                return primitive.bind(*args, **primitive.get_bind_params(params))
+
+        result = apply(equation, bind, list(map(read, equation.invars)))
+        results = result if equation.primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def primitive_names(jaxpr: Any) -> set[str]:

@@ -5,20 +5,15 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-import pickle
 import stat
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jax
-import jaxlib
-import torch
-
+from torch2xla.cache.key import Key
+from torch2xla.graph import serialize
 from torch2xla.options import Options
 
 log = logging.getLogger(__name__)
@@ -37,7 +32,7 @@ class DiskCache:
         if options.cache_dir is False:
             return None
         root = default_folder() if options.cache_dir in (None, True) else options.cache_dir
-        root = Path(root).expanduser().absolute()  # type: ignore[arg-type]
+        root = Path(os.path.expanduser(root)).absolute()  # type: ignore[arg-type]
         disk = cls(root)
         try:
             for folder in (root, disk.entries):
@@ -54,52 +49,32 @@ class DiskCache:
             return None
         return disk
 
-    def load(self, key: str) -> Any:
+    def load(self, key: Key) -> Any:
         """What was stored under the key, or None."""
-        path = self.entries / key
+        path = self.entries / key.digest
         try:
             data = path.read_bytes() if _is_private(path.stat()) else b""
         except OSError:
             return None
         checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        if checksum != hashlib.sha256(key.encode() + payload).digest():
+        if checksum != hashlib.sha256(key.digest.encode() + payload).digest():
             log.info("Ignoring the damaged cache entry %s", path)
             return None
         with suppress(OSError):
             path.touch()  # eviction goes by age
-        return pickle.loads(payload)
+        return serialize.loads(payload, key.lines)
 
-    def store(self, key: str, value: Any) -> None:
-        payload = pickle.dumps(value)
+    def store(self, key: Key, value: Any) -> None:
+        payload = serialize.dumps(value, key.lines)
         try:
             with tempfile.TemporaryDirectory(dir=self.entries) as scratch:
-                draft = Path(scratch, key)
+                draft = Path(scratch, key.digest)
                 draft.touch(mode=0o600)
-                draft.write_bytes(hashlib.sha256(key.encode() + payload).digest() + payload)
-                draft.replace(self.entries / key)
+                draft.write_bytes(hashlib.sha256(key.digest.encode() + payload).digest() + payload)
+                draft.replace(self.entries / key.digest)
             self._evict()
         except OSError as error:
             log.warning("Could not write to the compile cache: %s", error)
-
-    @contextmanager
-    def folder(self, key: str) -> Iterator[Path | None]:
-        """An entry as a scratch folder, for torch's own cache, which checks and bounds nothing."""
-        files = self.load(key) or {}
-        with ExitStack() as stack:
-            try:
-                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                for name, data in files.items():
-                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / name).write_bytes(data)
-                usable = True
-            except OSError as error:
-                log.warning("Could not unpack from the compile cache: %s", error)
-                usable = False
-            yield scratch if usable else None
-            paths = [path for path in scratch.rglob("*") if path.is_file()] if usable else []
-            now = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
-            if now and now != files:
-                self.store(key, now)
 
     def _evict(self) -> None:
         entries = []
@@ -121,32 +96,3 @@ def default_folder() -> Path:
 
 def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def cache_key(*parts: Any) -> str:
-    """A digest of the parts' reprs, and of all else that a compiled program depends on."""
-    settings = os.environ.get("XLA_FLAGS"), torch.get_default_dtype()
-    return hashlib.sha256(repr((_installation(), settings, parts)).encode()).hexdigest()
-
-
-def tracing_switches() -> list[Any]:
-    """The global settings that decide which aten ops a call becomes."""
-    cuda = torch.backends.cuda
-    return [
-        *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
-        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
-        torch.are_deterministic_algorithms_enabled(),
-    ]
-
-
-@cache
-def _installation() -> str:
-    digest = hashlib.sha256()
-    package = Path(__file__).parents[1]
-    # rglob does not follow the link that `converters` is in a checkout.
-    for path in sorted({*package.rglob("*.py"), *(package / "converters").rglob("*.py")}):
-        digest.update(path.read_bytes())
-    versions = torch.__version__, jax.__version__, jaxlib.__version__
-    processor = sorted(torch.cpu.get_capabilities().items())
-    return repr((digest.hexdigest(), versions, processor))

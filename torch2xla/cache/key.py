@@ -1,55 +1,132 @@
-"""The disk cache's key for a Dynamo graph's trace, so that a new process need not repeat it."""
+"""The one key: what a graph means, wherever its code lies, and all else that counts."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import jax
+import jaxlib
 import torch
 from torch import Tensor, fx
 
-from torch2xla.cache.folder import cache_key, tracing_switches
-from torch2xla.graph.ops import all_nodes, origins
-from torch2xla.graph.serialize import is_fixed_op
+from torch2xla._compat import _torch
+from torch2xla.cache.coverage import PACKAGE, Uncovered, literal, name_of
+from torch2xla.graph.capture import module_path, stack_trace
+from torch2xla.graph.facts import body_of, facts
 from torch2xla.graph.spec import describe
 
-# Code in other packages can change with no change to the key.
-_FIXED_PACKAGES = ("torch", "torch2xla", "_operator", "builtins", "math")
-_LITERALS = (
-    *(fx.Node, int, float, complex, str, type(None), type(...)),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
+# For a node: its stack trace, the control-flow body that it holds, and what else it means.
+Reader = Callable[[fx.Node], tuple[str | None, fx.Graph | None, Any]]
 
 
-def key_for(purpose: str, module: fx.GraphModule, fakes: Sequence[Any]) -> str | None:
-    """None if the trace depends on more than a key can cover."""
-    parts = list(module.modules())
-    if not all(isinstance(part, fx.GraphModule) for part in parts):
-        return None
-    nodes = all_nodes(module)
-    # Tracing symbolic sizes adds guards, which a hit would leave out.
-    if not all(isinstance(fake, Tensor) for fake in fakes) or not all(map(_is_settled, nodes)):
-        return None
-    return cache_key(
-        purpose,
-        [part.code for part in parts],
-        origins(module),
-        [(describe(fake), fake.requires_grad, fake.is_conj(), fake.is_neg()) for fake in fakes],
-        tracing_switches(),
+class Key(NamedTuple):
+    digest: str
+    # The graph's stack traces, for messages. An entry knows them only by their positions.
+    lines: tuple[str, ...] = ()
+
+    def joined(self, *parts: Any) -> Key:
+        """The key of something that also depends on these, as far as their reprs tell."""
+        return self._replace(digest=hashlib.sha256(repr((self.digest, parts)).encode()).hexdigest())
+
+
+def base_key(lines: tuple[str, ...] = ()) -> Key:
+    return Key(_installation(), lines).joined(
+        os.environ.get("XLA_FLAGS"), torch.get_default_dtype()
     )
 
 
-def _is_settled(node: fx.Node) -> bool:
-    leaves: list[Any] = []
-    fx.node.map_aggregate((node.args, node.kwargs), leaves.append)
-    value = node.meta.get("example_value")
-    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return False
-    if node.op == "get_attr":
-        return not isinstance(value, Tensor)
-    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    return (
-        package in _FIXED_PACKAGES
-        and is_fixed_op(node.target)
-        and all(isinstance(leaf, _LITERALS) for leaf in leaves)
-    )
+def lines_of(graph: fx.Graph) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, (facts(n).origin.stack_trace for n in graph.nodes))))
+
+
+def captured_key(graph: fx.Graph) -> Key | None:
+    """None if the graph has ops of the user's."""
+
+    def read(node: fx.Node) -> Any:
+        known, values = facts(node), None
+        if isinstance(known.constant, Tensor):
+            with _torch.neutral_dispatch():
+                values = known.constant.tolist()
+        meaning = known.spec, known.role, known.origin.module_path, values
+        return known.origin.stack_trace, body_of(node), meaning
+
+    return _key(graph, read)
+
+
+def trace_key(module: fx.GraphModule) -> Key | None:
+    """For a Dynamo graph. None unless it is known to cover all the code that tracing would run."""
+
+    def read(node: fx.Node) -> Any:
+        value, body, meaning = node.meta.get("example_value"), None, module_path(node)
+        # Tracing a changing float can make Dynamo start again, which a hit would skip.
+        if node.op == "call_module" or isinstance(value, torch.SymFloat):
+            raise Uncovered
+        if node.op == "get_attr":
+            held = getattr(node.graph.owning_module, str(node.target), None)
+            if not isinstance(held, fx.GraphModule) or "_checkpoint_context_fn" in held.meta:
+                raise Uncovered
+            body = held.graph
+        elif node.op == "placeholder" and isinstance(value, Tensor):
+            if hasattr(value, "__tensor_flatten__"):  # a subclass, whose own code would run
+                raise Uncovered
+            meaning = describe(value), value.requires_grad, value.is_conj(), value.is_neg()
+        elif node.op == "placeholder":
+            meaning = describe(value)
+        return stack_trace(node), body, meaning
+
+    key = None if _torch.saved_tensor_hooks_active() else _key(module.graph, read)
+    return key and key.joined(_tracing_switches())
+
+
+def _key(graph: fx.Graph, read: Reader) -> Key | None:
+    lines: dict[str, int] = {}
+
+    def rows(graph: fx.Graph) -> list[Any]:
+        positions = {node: [i] for i, node in enumerate(graph.nodes)}
+
+        def argument(value: Any) -> Any:
+            return ("node", positions[value]) if isinstance(value, fx.Node) else literal(value)
+
+        found = []
+        for node in graph.nodes:
+            line, body, meaning = read(node)
+            place = line and lines.setdefault(line, len(lines))
+            call = fx.node.map_aggregate((node.args, node.kwargs), argument)
+            target = name_of(node.target) if node.op.startswith("call") else node.op
+            found.append((target, call, meaning, place, body and rows(body)))
+        return found
+
+    try:
+        meaning = rows(graph)
+    except Uncovered:
+        return None
+    return base_key(tuple(lines)).joined(meaning)
+
+
+def _tracing_switches() -> list[Any]:
+    """The global settings that decide which aten ops a call becomes."""
+    cuda = torch.backends.cuda
+    return [
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+        torch.are_deterministic_algorithms_enabled(),
+    ]
+
+
+@cache
+def _installation() -> str:
+    digest = hashlib.sha256()
+    # rglob does not follow the link that `converters` is in a checkout.
+    for path in sorted({*PACKAGE.rglob("*.py"), *Path(PACKAGE, "converters").rglob("*.py")}):
+        digest.update(path.read_bytes())
+    versions = torch.__version__, jax.__version__, jaxlib.__version__
+    processor = sorted(torch.cpu.get_capabilities().items())
+    return repr((digest.hexdigest(), versions, processor))

@@ -13,8 +13,7 @@ import torch
 
 from torch2xla.backend import xla_jax
 from torch2xla.cache.folder import DiskCache
-from torch2xla.errors import Error
-from torch2xla.lowering.walker import summary
+from torch2xla.errors import Error, summary
 from torch2xla.options import PLATFORMS, Options
 from torch2xla.runtime.devices import discovery
 
@@ -84,8 +83,14 @@ def _setup_problems(torch_has_gpu: bool, seen: dict[str, list[jax.Device]]) -> I
             "JAX sees a GPU, and torch does not.",
             'Install a CUDA build of torch, or keep tensors on the CPU and pass device="cuda".',
         )
-    if torch_has_gpu and os.environ.get(discovery.PREALLOCATE, "false").lower() not in ("false", "0"):
-        yield "JAX will take most of the GPU's memory from torch.", f"Unset {discovery.PREALLOCATE}."
+    if torch_has_gpu and os.environ.get(discovery.PREALLOCATE, "false").lower() not in (
+        "false",
+        "0",
+    ):
+        yield (
+            "JAX will take most of the GPU's memory from torch.",
+            f"Unset {discovery.PREALLOCATE}.",
+        )
     if _version("libtpu") and not seen["tpu"]:
         yield "libtpu is installed, and JAX sees no TPU.", "Check that no other process holds it."
     if DiskCache.open(Options()) is None:

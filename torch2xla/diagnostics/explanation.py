@@ -18,10 +18,11 @@ from torch2xla.diagnostics.programs import program_reports
 from torch2xla.diagnostics.report import Fallback, GraphBreak, GraphReport, Report
 from torch2xla.frontend.compiler import Entry, call
 from torch2xla.frontend.settings import Settings
-from torch2xla.graph.ops import op_name, placeholders, where, written_inputs
+from torch2xla.graph.facts import Role, facts
+from torch2xla.graph.ops import inputs_with, op_name, placeholders, where
 from torch2xla.interop.trees import example_call
 from torch2xla.module import unwrap
-from torch2xla.options import Options
+from torch2xla.options import Contract, Options
 from torch2xla.runtime import fallback
 from torch2xla.runtime.compiled_graph import CompiledGraph
 
@@ -44,7 +45,7 @@ def explain(
         raise errors.OptionError(errors.explain(cause, errors.user_line(), ""))
     with_code = options.pop("stablehlo", False)
     fullgraph, dynamic = options.pop("fullgraph", False), options.pop("dynamic", None)
-    settings = Settings(fullgraph, dynamic, {"new_shapes": "compile", **options})
+    settings = Settings(fullgraph, dynamic, options)
     args, kwargs = untouched.copied_arguments(example_call(args, kwargs))
     modules = untouched.modules_behind(target, (args, kwargs))
 
@@ -67,11 +68,11 @@ def explain(
 class _Pass:
     """The forward or backward half of a graph, which notes how it is called."""
 
-    def __init__(self, graph: fx.Graph, options: Options, undo: untouched.Undo) -> None:
-        self.run: Any = backend.build_graph(graph, options)
+    def __init__(self, graph: fx.Graph, run: Any, undo: untouched.Undo) -> None:
+        self.run = run
         self.graph, self.calls = graph, 0
         self.parameters: set[str] = set()
-        self._written, self._undo = written_inputs(graph), undo
+        self._written, self._undo = inputs_with(graph, Role.STATE), undo
 
     def __call__(self, inputs: list[Any]) -> Any:
         self.calls += 1
@@ -95,14 +96,16 @@ class _Recorder:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Any:
         passes: list[_Pass] = []
 
-        def build(graph: fx.Graph, options: Options) -> _Pass:
-            passes.append(_Pass(graph, options, self.undo))
+        def build(graph: fx.Graph, options: Options, contract: Contract) -> _Pass:
+            passes.append(_Pass(graph, backend.build_graph(graph, options, contract), self.undo))
             return passes[-1]
 
         self.graphs.append(passes)
         self.files |= dynamo.traced_files()
         self.tracked.update({id(t): t for t in inputs if getattr(t, "requires_grad", False)})
-        return backend.compile_dynamo_graph(module, inputs, options, build)
+        return backend.compile_dynamo_graph(
+            module, inputs, options, Contract(always_compiles=True), build
+        )
 
     def run_backward(self, result: Any) -> None:
         leaves = pytree.tree_leaves(result)
@@ -118,6 +121,7 @@ def _report(
 ) -> Report:
     graphs = []
     fallbacks: list[Any] = []
+    exact_sizes: list[Any] = []
     for passes in recorder.graphs:
         ran = [part for part in passes if part.calls]
         if not ran:
@@ -126,8 +130,9 @@ def _report(
         for direction, part in zip(("forward", "backward"), ran, strict=False):
             programs += program_reports(part.compiled, direction, part.parameters, with_code)
             fallbacks += _fallbacks(part.compiled)
+            exact_sizes += _exact_sizes(part.compiled)
         ops = [node for node in ran[0].graph.nodes if node.op == "call_function"]
-        line = next((where(node) for node in ops if node.meta.get("stack_trace")), None)
+        line = next((where(node) for node in ops if facts(node).origin.stack_trace), None)
         graphs.append(GraphReport(line, len(ops), ran[0].calls, programs))
 
     # Dynamo meets a break again in each frame on the way down to it.
@@ -142,14 +147,23 @@ def _report(
         traced_files=sorted(path for path in recorder.files if not path.startswith("<")),
         compile_seconds=sum(program.compile_seconds for program in programs),
         total_seconds=seconds,
+        exact_sizes=list(dict.fromkeys(exact_sizes)),
         flops=sum(program.flops or 0 for program in programs),
     )
 
 
 def _fallbacks(compiled: CompiledGraph) -> Iterator[Fallback]:
     for node, reason in compiled.plan.partition.fallbacks if compiled.plan else ():
-        module = node.meta.get("module_path") or ""
-        yield Fallback(op_name(node.target), reason, where(node), module)
+        yield Fallback(op_name(node.target), reason, where(node), facts(node).origin.module_path)
+
+
+def _exact_sizes(compiled: CompiledGraph) -> Iterator[Fallback]:
+    reason = "has no rule for padding here"
+    for runner in compiled.plan.runners if compiled.plan else ():
+        for node in runner.unpadded:
+            yield Fallback(
+                op_name(node.target), reason, where(node), facts(node).origin.module_path
+            )
 
 
 def _headline(reason: str) -> str:

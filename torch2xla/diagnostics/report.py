@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -66,6 +66,8 @@ class Report:
     compile_seconds: float
     total_seconds: float
     flops: float
+    # The ops that keep a symbolic size from being padded.
+    exact_sizes: list[Fallback] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data."""
@@ -98,10 +100,11 @@ class Report:
         for graph_break in self.graph_breaks:
             yield f"\nGraph break: {graph_break.reason}"
             yield from _at(graph_break.where)
-        for fallback in self.fallbacks:
-            module = f" (in {fallback.module})" if fallback.module else ""
-            yield f"\nRuns in PyTorch: {fallback.op}{module} {fallback.reason}."
-            yield from _at(fallback.where)
+        for title, ops in (("Runs in PyTorch", self.fallbacks), ("Exact sizes", self.exact_sizes)):
+            for op in ops:
+                module = f" (in {op.module})" if op.module else ""
+                yield f"\n{title}: {op.op}{module} {op.reason}."
+                yield from _at(op.where)
         if self.traced_files:
             yield "\nTraced files:"
             yield from (f"  {path}" for path in self.traced_files)

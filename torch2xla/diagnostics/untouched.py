@@ -16,11 +16,7 @@ from torch2xla._compat._torch import pytree
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trees import is_cache
 from torch2xla.runtime.weights.residence import fetch_weights
-
-
-def same_random_state() -> Any:
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return torch.random.fork_rng(devices=cards)
+from torch2xla.verification.comparison import same_random_state
 
 
 def modules_behind(target: Callable[..., Any], arguments: Any) -> list[nn.Module]:

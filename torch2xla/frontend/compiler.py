@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 import threading
 import time
 import weakref
@@ -21,13 +20,11 @@ from torch2xla._compat._torch import dynamo
 from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
 from torch2xla.frontend.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.frontend.settings import Settings
-from torch2xla.graph.ops import all_nodes
 from torch2xla.options import Options
 
 Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
 _serial_numbers = itertools.count()
-_NUMBERED_FILE = re.compile(r"<torch2xla\.wrap \d+>")
 
 
 class Compiler:
@@ -101,7 +98,6 @@ class Entry:
 
         # Dynamo tells graphs apart by their backend's identity.
         def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-            _forget_serial_numbers(module)
             compile_ = compile_graph or backend.compile_dynamo_graph
             return compile_(module, example_inputs, settings.options)
 
@@ -121,13 +117,6 @@ def _with_own_code(template: Any) -> FunctionType:
     """Dynamo keeps graphs by code object, and what it has learnt of shapes by file and line."""
     code = template.__code__.replace(co_filename=f"<torch2xla.wrap {next(_serial_numbers)}>")
     return FunctionType(code, template.__globals__, template.__name__)
-
-
-def _forget_serial_numbers(module: fx.GraphModule) -> None:
-    """Stack traces are in the disk cache's key, which must not depend on the order of wraps."""
-    for node in all_nodes(module):
-        if node.stack_trace:
-            node.stack_trace = _NUMBERED_FILE.sub("<torch2xla.wrap>", node.stack_trace)
 
 
 def _discard_graphs(compiled: list[Any]) -> None:

@@ -68,6 +68,8 @@ def _to_plain(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         is_specs = name == "shardings"
         return {key: list(item) if is_specs else item for key, item in value.items()}
+    if name == "buckets" and value is not None:
+        return list(map(int, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -1,5 +1,5 @@
 """Hugging Face `generate` on XLA. Imported only for a model that has it."""
 
-from torch2xla.generation.wrapper import GenerationWrapper
+from torch2xla.generation.wrapper import Generating
 
-__all__ = ["GenerationWrapper"]
+__all__ = ["Generating"]

@@ -18,7 +18,7 @@ from torch2xla.generation.cache import FixedCache, map_layers
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER, forward_step
 from torch2xla.generation.support import has_tensors, is_stock, position_limit
-from torch2xla.runtime.weights import declaring as weights
+from torch2xla.runtime.weights import declaring
 
 
 class Decoder:
@@ -30,7 +30,7 @@ class Decoder:
         self._steps_keep_shape = is_stock(model, "_update_model_kwargs_for_generation")
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0
-        self._is_placed = weights.placement_of(model.parameters(), programs.options) is not None
+        self._is_placed = declaring.placement_of(model.parameters(), programs.options) is not None
 
     def __call__(self, cache: FixedCache, inputs: dict[str, Any]) -> Any:
         names, past = self.names, cache.length

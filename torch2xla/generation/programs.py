@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import fields
 from typing import Any
 
 import torch
 
 from torch2xla import backend
 from torch2xla._compat._torch import dynamo, pytree
+from torch2xla.bounded import BoundedTable
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
 from torch2xla.generation.steps import decode_step, forward_step
-from torch2xla.options import Options
+from torch2xla.options import Contract, Options
 from torch2xla.runtime.weights import residence
-
-MAX_PROGRAMS = 64
-
-
-class _StepOptions(Options):
-    disposable_state = True
-
-
-class _LoopOptions(_StepOptions):
-    repeats = True
 
 
 class Programs:
@@ -39,8 +27,7 @@ class Programs:
     def __init__(self, settings: Settings) -> None:
         self._settings, self.options = settings, settings.options
         self._static = Settings(settings.fullgraph, False, {**settings.given, **_ALWAYS_COMPILE})
-        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        self._entries: BoundedTable[Hashable, Entry] = BoundedTable()
 
     def bucketed(self, step: Callable[..., Any], inputs: Any, *sizes: int) -> Entry:
         """For inputs that take few shapes, which therefore always compile."""
@@ -53,12 +40,7 @@ class Programs:
         return self._entry(step, self._settings, step)
 
     def _entry(self, step: Callable[..., Any], settings: Settings, key: Hashable) -> Entry:
-        with self._lock:
-            entry = self._entries.pop(key, None) or Entry(step, settings, _compile_step)
-            self._entries[key] = entry
-            if len(self._entries) > MAX_PROGRAMS:
-                self._entries.popitem(last=False)
-            return entry
+        return self._entries.obtain(key, lambda: Entry(step, settings, _compile_step))
 
 
 _ALWAYS_COMPILE = {"new_shapes": "compile"}
@@ -67,9 +49,8 @@ _ALWAYS_COMPILE = {"new_shapes": "compile"}
 def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Options) -> Any:
     # After a graph break no graph is a whole step, and the caller's own loop does the repeating.
     is_loop = dynamo.is_whole_frame(module, decode_step.__name__)
-    values = {option.name: getattr(options, option.name) for option in fields(options)}
-    kind = _LoopOptions if is_loop else _StepOptions
-    run = backend.compile_dynamo_graph(module, example_inputs, kind(**values))
+    contract = Contract(disposable_state=True, repeats=is_loop)
+    run = backend.compile_dynamo_graph(module, example_inputs, options, contract)
     if is_loop or dynamo.is_whole_frame(module, forward_step.__name__):
         return run
 

@@ -24,7 +24,6 @@ from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE
 from torch2xla.generation.support import is_stock, why_not_static
-from torch2xla.module.wrapper import Wrapper
 
 
 def _over_fixed_cache(name: str, search: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -70,8 +69,12 @@ def _sample(
     return kind(sequences=sequences, **{CACHE: cache})
 
 
-class GenerationWrapper(Wrapper):
+class Generating:
+    """What the wrapper of such a model has before all that other wrappers have."""
+
     __slots__ = ()
+    _orig_mod: Any
+    _xla_call: Callable[..., Any]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -98,7 +101,7 @@ class GenerationWrapper(Wrapper):
         return self.__call__
 
 
-def _programs(wrapper: Wrapper) -> Programs:
+def _programs(wrapper: Any) -> Programs:
     compiler = wrapper._xla_compiler
     return compiler.kept((Programs, type(wrapper._orig_mod)), lambda: Programs(compiler.settings))
 

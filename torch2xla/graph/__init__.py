@@ -1,1 +1,1 @@
-"""FX-to-FX passes over aten graphs. Nothing here knows JAX."""
+"""The captured graph: aten ops, with typed facts. It knows neither JAX nor live tensors."""

@@ -1,20 +1,19 @@
-"""Turns a traced aten graph into a captured one: self-contained, and free of fake tensors.
-
-Each node's meta holds "spec", "stack_trace" and "module_path". A get_attr node's holds "value",
-the constant tensor or the GraphModule of a captured control-flow body.
-"""
+"""Turns a traced aten graph into a captured one: self-contained, and free of fake tensors."""
 
 from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import fx
 
+from torch2xla._compat import _torch
 from torch2xla.graph.effects import unwrap_checks
-from torch2xla.graph.ops import view_root
+from torch2xla.graph.facts import Origin, Role, facts, note
+from torch2xla.graph.ops import op_name, view_root, with_roles
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
 
 aten = torch.ops.aten
@@ -23,32 +22,30 @@ _SOURCE_PREFIX = re.compile(r"^[LG]\['\w+'\]")
 _SOURCE_STEP = re.compile(r"\._modules\['([^']+)'\]|\['?([^'\]]+)'?\]")
 
 
-def capture(module: fx.GraphModule) -> fx.Graph:
+def capture(module: fx.GraphModule, weights: Container[int] = ()) -> fx.Graph:
+    """`weights` are positions among the inputs of the Dynamo graph that AOTAutograd traced."""
     graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
         if node.target is aten._assert_tensor_metadata.default:
             continue
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-        copy.type = None
-        copy.meta = {
-            "spec": describe(node.meta.get("val")),
-            "stack_trace": node.meta.get("stack_trace"),
-            "module_path": _module_path(node),
-        }
-        if "first_saved" in node.meta:
-            copy.meta["first_saved"] = node.meta["first_saved"]
-        if node.op == "get_attr":
+        copy.type, copy.meta = None, {}
+        origin = Origin(op_name(node.target), stack_trace(node), module_path(node))
+        note(copy, spec=describe(node.meta.get("val")), origin=origin)
+        if node.op == "placeholder" and _torch.input_position(node) in weights:
+            note(copy, role=Role.WEIGHT)
+        elif node.op == "get_attr":
             value = operator.attrgetter(node.target)(module)
             if isinstance(value, fx.GraphModule):
                 value = as_module(capture(value))
-            copy.meta.update(value=value, spec=describe(value))
+            note(copy, constant=value, spec=describe(value))
         elif node.target is aten.copy_.default:
-            copies[node] = copy.args[0]  # type: ignore[assignment]
+            copies[node] = copy.args[0]
         elif node.target in (aten.as_strided.default, aten.as_strided_copy.default):
             _read_from_root(copy)
     unwrap_checks(graph)
-    return graph
+    return with_roles(graph)
 
 
 def as_module(graph: fx.Graph) -> fx.GraphModule:
@@ -56,7 +53,7 @@ def as_module(graph: fx.Graph) -> fx.GraphModule:
     root = torch.nn.Module()
     for index, node in enumerate(graph.find_nodes(op="get_attr")):
         node.target = f"constant_{index}"
-        setattr(root, node.target, node.meta["value"])
+        setattr(root, node.target, facts(node).constant)
     return fx.GraphModule(root, graph)
 
 
@@ -73,12 +70,18 @@ def _read_from_root(node: fx.Node) -> None:
             expr = offset
             with node.graph.inserting_before(node):
                 offset = node.graph.call_function(aten.sym_storage_offset.default, (view,))
-            offset.meta["spec"] = ScalarSpec(int, expr)
+            note(offset, spec=ScalarSpec(int, expr))
     node.args, node.kwargs = (root, *node.args[1:3], offset), {}
 
 
-def _module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+def stack_trace(traced: fx.Node) -> str | None:
+    """Without the line that autograd puts before the frames of a backward node."""
+    text = traced.meta.get("stack_trace") or ""
+    return text[text.find('File "') :].rstrip() if 'File "' in text else None
+
+
+def module_path(traced: fx.Node) -> str:
+    stack = traced.meta.get("nn_module_stack") or traced.meta.get("fwd_nn_module_stack")
     return dotted_name(next(reversed(stack.values()))[0]) if stack else ""
 
 

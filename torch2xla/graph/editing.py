@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch2xla._compat import _torch
+from torch2xla.graph.facts import facts, note
 from torch2xla.graph.spec import describe, map_specs, spec_of, tensor_specs
 
 
@@ -21,9 +23,8 @@ class Inserter:
         """Without `spec`, the inputs must have concrete sizes and `op` must be an aten op."""
         with self.before.graph.inserting_before(self.before):
             node = self.before.graph.call_function(op, args, kwargs)
-        node.meta = {key: self.before.meta.get(key) for key in ("stack_trace", "module_path")}
-        node.meta["spec"] = _infer(node) if spec is None else spec
-        return node
+        spec = _infer(node) if spec is None else spec
+        return note(node, spec=spec, origin=facts(self.before).origin)
 
 
 def _infer(node: fx.Node) -> Any:
@@ -32,6 +33,19 @@ def _infer(node: fx.Node) -> Any:
     with _torch.neutral_dispatch():
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     return map_specs(lambda spec: replace(spec, device=device), describe(result))
+
+
+def add_input(graph: fx.Graph, name: str, **known: Any) -> fx.Node:
+    node = graph.placeholder(name)
+    node.target = node.name  # which FX has made unique
+    return note(node, **known)
+
+
+def add_write(target: fx.Node, value: fx.Node) -> None:
+    """Ends the graph, as built so far, with a write to one of its inputs."""
+    note(
+        target.graph.call_function(torch.ops.aten.copy_.default, (target, value)), target, role=None
+    )
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import op_name
 
 
-def is_effect(node: fx.Node) -> bool:
+def _is_effect(node: fx.Node) -> bool:
     return node.op == "call_function" and op_name(node.target) == "higher_order.with_effects"
 
 
 def unwrap_checks(graph: fx.Graph) -> None:
     """A check needs no token: a program reports the first failure in the graph's order."""
     for node in list(graph.nodes):
-        if not is_effect(node):
+        if not _is_effect(node):
             continue
         token: Any = node.args[0]
         if node.args[1] is not torch.ops.aten._linalg_check_errors.default:
@@ -27,5 +28,5 @@ def unwrap_checks(graph: fx.Graph) -> None:
             graph.erase_node(user)
         with graph.inserting_before(node):
             check = graph.call_function(node.args[1], node.args[2:], node.kwargs)
-        check.meta = {**node.meta, "spec": None}
+        note(check, spec=None, origin=facts(node).origin._replace(op=op_name(check.target)))
         graph.erase_node(node)

@@ -11,7 +11,8 @@ from torch import fx
 
 from torch2xla._compat import _torch
 from torch2xla.errors import user_line
-from torch2xla.graph.spec import spec_of
+from torch2xla.graph.facts import Role, body_of, facts, note
+from torch2xla.graph.spec import TensorSpec, spec_of
 
 
 def op_name(target: Any) -> str:
@@ -57,10 +58,28 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.find_nodes(op="placeholder"))
 
 
-def written_inputs(graph: fx.Graph) -> list[int]:
+def with_roles(graph: fx.Graph) -> fx.Graph:
+    """Completes a graph by giving each input its role. Only its builder can know of weights."""
     writes = (node for node in graph.nodes if _torch.is_mutable(node.target))
-    targets = {view_root(node.all_input_nodes[0]) for node in writes}
-    return [i for i, node in enumerate(placeholders(graph)) if node in targets]
+    written = {view_root(node.all_input_nodes[0]) for node in writes}
+    for node in placeholders(graph):
+        if node in written:
+            note(node, role=Role.STATE)
+        elif not isinstance(spec_of(node), TensorSpec):
+            note(node, role=Role.SIZE)
+        elif facts(node).role is not Role.WEIGHT:
+            note(node, role=Role.DATA)
+    return graph
+
+
+def inputs_with(graph: fx.Graph, role: Role) -> list[int]:
+    return [i for i, node in enumerate(placeholders(graph)) if facts(node).role is role]
+
+
+def is_write(node: fx.Node) -> bool:
+    return (
+        node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
+    )
 
 
 def outputs(graph: fx.Graph) -> list[Any]:
@@ -87,13 +106,18 @@ def is_random(node: fx.Node) -> bool:
 
 def draws_numbers(node: fx.Node) -> bool:
     """Whether the node, or the control-flow body that it holds, is random."""
-    if isinstance(body := node.meta.get("value"), (fx.Graph, fx.GraphModule)):
-        return any(map(draws_numbers, (body if isinstance(body, fx.Graph) else body.graph).nodes))
+    if (body := body_of(node)) is not None:
+        return any(map(draws_numbers, body.nodes))
     if not is_random(node):
         return False
     # Attention and dropout are tagged as random whatever their arguments.
     named = arguments(node)
     return named.get("dropout_p") != 0 and named.get("train") is not False
+
+
+def shares_a_seed(node: fx.Node) -> bool:
+    """Whether this is either half of an attention whose backward redraws the dropout mask."""
+    return isinstance(node.target, _torch.OpOverload) and bool(arguments(node).get("dropout_p"))
 
 
 def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -107,18 +131,10 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def where(node: fx.Node) -> str | None:
-    return user_line(node.meta.get("stack_trace"))
+    return user_line(facts(node).origin.stack_trace)
 
 
 def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """The nodes of a Dynamo graph and of its control-flow bodies."""
     parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
     return (node for part in parts for node in part.graph.nodes)
-
-
-def origins(module: fx.GraphModule) -> list[Any]:
-    """The user's lines and module paths behind a Dynamo graph. Messages quote them."""
-    return [
-        (node.stack_trace, [path for path, _ in node.meta.get("nn_module_stack", {}).values()])
-        for node in all_nodes(module)
-    ]

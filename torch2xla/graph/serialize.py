@@ -1,11 +1,11 @@
-"""Captured graphs as bytes, and as text that identifies them."""
+"""Captured graphs, and whatever holds them, as bytes."""
 
 from __future__ import annotations
 
-import hashlib
 import io
 import operator
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,22 +15,24 @@ from torch2xla._compat import _torch
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.ops import op_name
 
-# Ops of other namespaces are defined by the user's code, which a key cannot cover.
-_FIXED_NAMESPACES = ("aten", "prims", "higher_order")
-
 
 class _Reference(NamedTuple):
     position: int
 
 
-def dumps(graph: fx.Graph) -> bytes:
+def dumps(value: Any, lines: Sequence[str] = ()) -> bytes:
+    """Each of the stack traces in `lines` is stored by its position, so the code may move."""
     stream = io.BytesIO()
-    _Pickler(stream).dump(_rows(graph))
+    pickler = _Pickler(stream)
+    pickler.positions = {line: i for i, line in enumerate(lines)}
+    pickler.dump(value)
     return stream.getvalue()
 
 
-def loads(data: bytes) -> fx.Graph:
-    return _graph(pickle.loads(data))
+def loads(data: bytes, lines: Sequence[str] = ()) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.lines = lines
+    return unpickler.load()
 
 
 def _rows(graph: fx.Graph) -> list[Any]:
@@ -58,43 +60,28 @@ def _graph(rows: list[Any]) -> fx.Graph:
     return graph
 
 
-def _module(rows: list[Any]) -> fx.GraphModule:
-    return as_module(_graph(rows))
-
-
 def _op(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
 
 
 class _Pickler(pickle.Pickler):
+    positions: dict[str, int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.positions.get(value) if type(value) is str else None
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (_torch.OpOverload, _torch.HigherOrderOperator)):
             return _op, (op_name(value),)
+        if isinstance(value, fx.Graph):
+            return _graph, (_rows(value),)
         if isinstance(value, fx.GraphModule):
-            return _module, (_rows(value.graph),)
+            return as_module, (value.graph,)
         return NotImplemented
 
 
-def is_fixed_op(target: Any) -> bool:
-    """Whether the op's meaning is settled by the versions of torch and torch2xla."""
-    namespace = getattr(target, "namespace", None) or getattr(target, "_qualified_op_name", "aten")
-    return namespace.split("::")[0] in _FIXED_NAMESPACES
+class _Unpickler(pickle.Unpickler):
+    lines: Sequence[str]
 
-
-def fingerprint(graph: fx.Graph) -> str | None:
-    """The same in any process for the same graph. None if it has ops of the user's."""
-    digest = hashlib.sha256()
-    for op, _, target, args, kwargs, meta in _rows(graph):
-        value = meta.get("value")
-        if isinstance(value, fx.GraphModule):
-            if (value := fingerprint(value.graph)) is None:
-                return None
-        elif isinstance(value, torch.Tensor):
-            with _torch.neutral_dispatch():
-                value = value.tolist()
-        if not is_fixed_op(target):
-            return None
-        name = op_name(target) if hasattr(target, "__qualname__") else str(target)
-        name = name if op == "call_function" else op
-        digest.update(repr((name, args, kwargs, {**meta, "value": value})).encode())
-    return digest.hexdigest()
+    def persistent_load(self, position: int) -> str:
+        return self.lines[position]

@@ -11,6 +11,8 @@ import sympy
 import torch
 from torch import fx
 
+from torch2xla.graph.facts import facts
+
 # A sympy expression in a captured graph. In a specialised one, an int or a JAX symbolic size.
 Size = Any
 
@@ -96,7 +98,7 @@ def _size(size: int | torch.SymInt) -> Size:
 
 
 def spec_of(node: fx.Node) -> Any:
-    return node.meta.get("spec")
+    return facts(node).spec
 
 
 def tensor_specs(spec: Any) -> Iterator[TensorSpec]:

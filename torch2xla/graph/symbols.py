@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -21,6 +22,33 @@ def evaluate(expr: Any, bindings: Bindings, rules: type = _torch.NumberRules) ->
     if expr in bindings:
         return bindings[expr]
     return _torch.evaluate_expression(expr, bindings, rules)
+
+
+class Sizes:
+    """What expressions come to under one set of bindings. Each is worked out once."""
+
+    def __init__(self, bindings: Bindings, rules: type = _torch.NumberRules) -> None:
+        self._bindings, self._rules, self._known = bindings, rules, dict(bindings)
+
+    def __call__(self, expr: Any) -> Any:
+        if not isinstance(expr, sympy.Basic):
+            return expr
+        if expr not in self._known:
+            self._known[expr] = evaluate(expr, self._bindings, self._rules)
+        return self._known[expr]
+
+    def knows(self, expr: Any) -> bool:
+        return all(symbol in self._bindings for symbol in free_symbols([expr]))
+
+    def of(self, spec: Any) -> Any:
+        """The spec with concrete sizes. An offset that is not known becomes None."""
+        if isinstance(spec, tuple):
+            return tuple(map(self.of, spec))
+        if not self._bindings or not isinstance(spec, TensorSpec):
+            return spec
+        shape, stride = tuple(map(self, spec.shape)), tuple(map(self, spec.stride))
+        offset = self(spec.offset) if self.knows(spec.offset) else None
+        return replace(spec, shape=shape, stride=stride, offset=offset)
 
 
 def free_symbols(values: Iterable[Any]) -> set[sympy.Symbol]:

@@ -16,6 +16,7 @@ from torch import fx
 from torch2xla.converters import Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import UnsupportedError, explain, user_line
+from torch2xla.interop.fusions import fenced
 from torch2xla.interop.trace import Trace
 from torch2xla.lowering.walker import Walker
 
@@ -25,12 +26,13 @@ Evaluate = Callable[[Sequence[Array], Array | None], Outcome]
 
 
 def walk(graph: fx.Graph, target: Target, inputs: Sequence[Array], key: Array | None) -> Outcome:
-    walker = Walker(target, key)
-    values = walker.run(graph, inputs)
-    return (
-        values,
-        None if walker.failure is None or not walker.checks else walker.failure == NO_FAILURE,
-    )
+    def evaluate(inputs: Sequence[Array], key: Array | None) -> Outcome:
+        walker = Walker(target, key)
+        values = walker.run(graph, inputs)
+        has_checks = walker.failure is not None and walker.checks
+        return values, walker.failure == NO_FAILURE if has_checks else None
+
+    return (fenced(evaluate) if target.platform in ("cpu", "any") else evaluate)(inputs, key)
 
 
 def with_torch_gradients(forward: Evaluate, joint: Evaluate, trace: Trace) -> Evaluate:

@@ -13,19 +13,18 @@ from torch import nn
 from torch2xla._compat import _jax, _torch
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import jax_dtype
-from torch2xla.errors import CompileError, Error, OptionError, explain, user_line
+from torch2xla.errors import CompileError, Error, OptionError, explain, summary, user_line
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
 from torch2xla.interop.arrays import to_numpy
 from torch2xla.interop.dimensions import DimensionRules, Dimensions, dimensions
 from torch2xla.interop.jax_function import ModelFunction, default_platform
-from torch2xla.interop.program import Program
+from torch2xla.interop.program import PureFunction
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import trace
 from torch2xla.interop.trees import example_call, split
-from torch2xla.lowering.prepare import prepare
-from torch2xla.lowering.walker import summary
+from torch2xla.lowering.pipeline import prepare
 from torch2xla.options import PLATFORMS
 from torch2xla.passes.decompositions import find_decomposition
 
@@ -65,7 +64,7 @@ def export(
     def forward(params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Inside JAX's trace, where a symbolic size can become a value.
         graph = prepare(traced.graph, dynamic.bindings, target, DimensionRules)
-        program = Program(snapshot, call, traced, graph, target)
+        program = PureFunction(snapshot, call, traced, graph, target)
         state = [*map(params.get, snapshot.parameters), *map(buffers.get, snapshot.buffers)]
         values = program.run([*state, *jax.tree.leaves((args, kwargs))], None)
         return _serializable(traced.result.fill(values[: program.result_count]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -14,20 +13,19 @@ import torch
 from jax import Array, tree_util
 from torch import Tensor, nn
 
+from torch2xla.bounded import BoundedTable
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import TORCH_DTYPES, jax_dtype
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.interop.arrays import check_representable, narrowed, to_array
 from torch2xla.interop.evaluation import mesh_of, with_auto_axes
-from torch2xla.interop.program import Program
+from torch2xla.interop.program import PureFunction
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trace import Call
 from torch2xla.interop.trees import example_call, is_array, split, split_call
 
 State = dict[str, Array]
-
-_MAX_TRACES = 64
 
 
 def to_jax(
@@ -82,16 +80,15 @@ class ModelFunction:
         self._state = dict(zip(snapshot.specs, state, strict=True))
         specs = (*state, *self._argument_specs(args, kwargs))
         self.example = Call(specs, split_call(args, kwargs)[1], snapshot.modes)
+        self._programs: BoundedTable[Any, PureFunction] = BoundedTable()
 
-        @lru_cache(_MAX_TRACES)
-        def program(call: Call, target: Target, generation: int) -> Program:
-            return Program.build(snapshot, call, target)
-
-        self._program = program
+    def _program(self, call: Call, target: Target) -> PureFunction:
+        key = call, target, TABLE.generation
+        return self._programs.obtain(key, lambda: PureFunction.build(self.snapshot, call, target))
 
     def check_example(self) -> None:
         """Raises now for what the model cannot do in JAX."""
-        self._program(self.example, Target(default_platform()), TABLE.generation)
+        self._program(self.example, Target(default_platform()))
 
     def __call__(
         self,
@@ -116,7 +113,7 @@ class ModelFunction:
         inputs = list(map(_as_input, (*state.values(), *arguments), specs))
         mesh = mesh_of(inputs)
         target = Target(default_platform(), sharded=mesh is not None and mesh.size > 1)
-        program = self._program(Call(specs, structure, modes), target, TABLE.generation)
+        program = self._program(Call(specs, structure, modes), target)
         run: Callable[..., Any] = program.jitted
         count = program.result_count
         if mesh is not None and mesh.explicit_axes:

@@ -20,7 +20,7 @@ from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import describe
 from torch2xla.interop.arrays import check_representable, to_numpy
 from torch2xla.interop.result_shapes import result_shapes
-from torch2xla.runtime.crossing import memory
+from torch2xla.runtime import memory
 from torch2xla.runtime.devices.discovery import home_device, jax_device
 
 _kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()

@@ -15,10 +15,10 @@ from torch2xla.graph.ops import draws_numbers, op_name
 from torch2xla.interop.evaluation import Outcome, spoiled_unless, walk, with_torch_gradients
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import Call, Trace, trace
-from torch2xla.lowering.prepare import prepare
+from torch2xla.lowering.pipeline import prepare
 
 
-class Program:
+class PureFunction:
     def __init__(
         self, snapshot: Snapshot, call: Call, traced: Trace, graph: fx.Graph, target: Target
     ) -> None:
@@ -34,7 +34,7 @@ class Program:
         )
 
     @classmethod
-    def build(cls, snapshot: Snapshot, call: Call, target: Target) -> Program:
+    def build(cls, snapshot: Snapshot, call: Call, target: Target) -> PureFunction:
         traced = trace(snapshot, call)
         return cls(snapshot, call, traced, prepare(traced.graph, {}, target), target)
 

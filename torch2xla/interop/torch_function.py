@@ -18,12 +18,11 @@ from torch import Tensor
 
 from torch2xla._compat._torch import pytree
 from torch2xla._compat._torch.exporting import nonstrict_trace
-from torch2xla.errors import Error, explain, user_line
+from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.graph.spec import NUMBER_TYPES
 from torch2xla.interop.arrays import to_tensor
 from torch2xla.interop.jax_op import Kernel
 from torch2xla.interop.trees import CONSTANTS, Structure, split
-from torch2xla.lowering.walker import summary
 
 _WIDE = (torch.float64, torch.complex128)
 

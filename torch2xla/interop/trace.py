@@ -18,8 +18,9 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import exporting
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
-from torch2xla.errors import Error, UnsupportedError, explain, user_line
+from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
 from torch2xla.graph.capture import capture
+from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
@@ -27,7 +28,6 @@ from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
 from torch2xla.lowering.support import DATA_DEPENDENT, Unlowerable
-from torch2xla.lowering.walker import summary
 
 
 @dataclass(frozen=True)
@@ -180,8 +180,8 @@ def _finish(graph: fx.Graph, known_sizes: set[Any]) -> None:
     for node in graph.nodes:
         if node.target is torch.ops.aten.detach.default:
             node.target = stop_gradient
-        elif isinstance(body := node.meta.get("value"), fx.GraphModule):
-            _finish(body.graph, known_sizes)
+        elif (body := body_of(node)) is not None:
+            _finish(body, known_sizes)
         elif node.op == "call_function" and not symbols_of(spec_of(node)) <= known_sizes:
             raise Unlowerable.at(node, DATA_DEPENDENT)
 

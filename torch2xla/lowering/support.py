@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +11,20 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla.converters import TABLE, Context, Target
 from torch2xla.converters.dtypes import JAX_DTYPES
-from torch2xla.errors import UnsupportedError, explain
-from torch2xla.graph.ops import is_getitem, op_name, where
+from torch2xla.errors import UnsupportedError, explain, summary
+from torch2xla.graph.facts import body_of, facts
+from torch2xla.graph.ops import is_getitem, is_write, op_name, placeholders, where
 from torch2xla.graph.spec import ScalarSpec, spec_of, tensor_specs
-from torch2xla.graph.symbols import Bindings
+from torch2xla.graph.symbols import Bindings, bind, symbols_of
 from torch2xla.lowering.arguments import converter_arguments, operand_names
 from torch2xla.passes.decompose import decompose
 from torch2xla.passes.specialize import isolate, specialize
 
 DATA_DEPENDENT = "has an output size or value that depends on its data, so XLA cannot compile it"
+FAILED = "could not be compiled"
 NO_CONVERTER = "has no XLA converter"
+# Stands in for a size that depends on data, while asking whether XLA can take an op.
+_EXAMPLE_SIZE = 3
 # Deeper than any real chain of decompositions, so reaching it means a cycle.
 _MAX_DEPTH = 8
 
@@ -39,6 +44,8 @@ class Unlowerable(UnsupportedError):
 def remedy_for(reason: str) -> str:
     if DATA_DEPENDENT in reason:
         return "For XLA, keep sizes fixed and values in tensors, as torch.where does."
+    if reason.startswith(FAILED):
+        return "Please report this, or correct the function if register_converter gave it."
     if "sparse" in reason:
         return "For XLA, use dense tensors: .to_dense(), and sparse=False in embeddings."
     if "quantized" in reason:
@@ -46,15 +53,58 @@ def remedy_for(reason: str) -> str:
     return "For XLA, give it a converter with torch2xla.register_converter."
 
 
-def legalize(graph: fx.Graph, target: Target) -> None:
+class Support:
+    """Answers the passes' questions about a captured graph, at the sizes of its first call."""
+
+    def __init__(
+        self, graph: fx.Graph, args: Sequence[Any], target: Target, failed: Mapping[str, str]
+    ) -> None:
+        specs = tuple(spec_of(node) for node in graph.nodes)
+        self._example = dict.fromkeys(symbols_of(specs), _EXAMPLE_SIZE)
+        self._example.update(bind(placeholders(graph), args))
+        self._target, self.failed = target, failed
+
+    def why_not(self, node: fx.Node, data_dependent: bool) -> str | None:
+        if data_dependent:
+            return DATA_DEPENDENT
+        if reason := self.failed.get(facts(node).origin.op):
+            return f"{FAILED}: {reason}"
+        try:
+            return why_unsupported(node, self._example, self._target)
+        except Exception as error:
+            return f"{FAILED}: {summary(error)}"
+
+    def may_reach_the_user(self, node: fx.Node) -> bool:
+        converter = TABLE.find(node.target)
+        if converter is not None and (converter.rejects is None or not converter.builtin):
+            return not converter.builtin
+        if not TABLE.custom:
+            return False
+        legalize(alone := specialize(isolate(node), self._example), self._target)
+        return any(op_name(step.target) in TABLE.custom for step in alone.nodes)
+
+    def run_time_arguments(self, node: fx.Node) -> tuple[str, ...]:
+        """The arguments that the node's converter can take as 0-d arrays in place of numbers."""
+        converter = TABLE.find(node.target)
+        if converter is None:
+            return ()
+        if converter.rejects is not None:
+            *_, static, _ = specialize(isolate(node), self._example).nodes
+            if _why_no_converter(static, self._target):
+                return ()
+        return operand_names(converter, node.target) + converter.dynamic
+
+
+def legalize(graph: fx.Graph, target: Target, may_write: bool = False) -> None:
     """Decomposes in place each node that no converter takes, or raises Unlowerable."""
     for node in list(graph.nodes):
-        _legalize_node(node, target, 0)
+        if not (may_write and is_write(node)):
+            _legalize_node(node, target, 0)
 
 
 def _legalize_node(node: fx.Node, target: Target, depth: int) -> None:
-    if node.op == "get_attr" and isinstance(node.meta["value"], fx.Graph):
-        legalize(node.meta["value"], target)
+    if (body := body_of(node)) is not None:
+        legalize(body, target)
     if node.op != "call_function" or is_getitem(node):
         return
     if reason := _why_not_representable(node):
@@ -82,7 +132,7 @@ def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | N
     if reason := _why_not_representable(node):
         return reason
     converter = TABLE.find(node.target)
-    has_body = any("value" in source.meta for source in node.all_input_nodes)
+    has_body = any(source.op == "get_attr" for source in node.all_input_nodes)
     if converter is not None and converter.rejects is None and not has_body:
         return None
     try:
@@ -91,18 +141,6 @@ def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | N
         is_own = error.op == op_name(node.target)
         return error.reason if is_own else f"contains {error.op}, which {error.reason}"
     return None
-
-
-def run_time_arguments(node: fx.Node, example: Bindings, target: Target) -> tuple[str, ...]:
-    """The arguments that the node's converter can take as 0-d arrays in place of numbers."""
-    converter = TABLE.find(node.target)
-    if converter is None:
-        return ()
-    if converter.rejects is not None:
-        *_, static, _ = specialize(isolate(node), example).nodes
-        if _why_no_converter(static, target):
-            return ()
-    return operand_names(converter, node.target) + converter.dynamic
 
 
 def _why_not_representable(node: fx.Node) -> str | None:
@@ -129,8 +167,7 @@ def _why_no_converter(node: fx.Node, target: Target) -> str | None:
         return None
 
     def described(source: fx.Node) -> Any:
-        body = source.meta.get("value")
-        return body if isinstance(body, fx.Graph) else spec_of(source)
+        return body_of(source) or spec_of(source)
 
     args, kwargs = converter_arguments(converter, node, described, promote=False)
     no_walk: Any = None

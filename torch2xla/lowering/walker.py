@@ -17,8 +17,11 @@ from torch import fx
 from torch2xla.converters import TABLE, Context, Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.converters.dtypes import cast, jax_dtype, to_numpy
-from torch2xla.errors import CompileError, Error, explain, user_line
-from torch2xla.graph.ops import is_getitem, op_name, outputs, placeholders, where
+from torch2xla.converters.real import Real
+from torch2xla.errors import CompileError, Error, explain, summary, user_line
+from torch2xla.graph.facts import facts
+from torch2xla.graph.ops import is_getitem, is_write, op_name, outputs, placeholders, where
+from torch2xla.graph.padded_ops import REAL
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.lowering.arguments import converter_arguments
 
@@ -49,8 +52,9 @@ class Walker:
         self._node: fx.Node | None = None
 
     def run(self, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
-        """The graph's flat outputs, for one JAX value per placeholder."""
+        """The new value of each input that is written, then the graph's flat outputs."""
         values = dict(zip(placeholders(graph), args, strict=True))
+        written = {}
         with (
             jax.default_matmul_precision(self.target.matmul_precision),
             jax.numpy_rank_promotion("allow"),
@@ -58,33 +62,45 @@ class Walker:
         ):
             for node in graph.nodes:
                 if node.op == "get_attr":
-                    values[node] = _constant(node.meta["value"])
+                    values[node] = _constant(facts(node).constant)
+                elif is_write(node):
+                    written[node.args[0]] = values[node.args[1]]
                 elif is_getitem(node):
                     values[node] = values[node.all_input_nodes[0]][node.args[1]]
                 elif node.op == "call_function":
                     values[node] = self._convert(node, values)
-        return [values[out] if isinstance(out, fx.Node) else out for out in outputs(graph)]
+        results = [values[out] if isinstance(out, fx.Node) else out for out in outputs(graph)]
+        return [*(written[node] for node in placeholders(graph) if node in written), *results]
 
     def _convert(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         converter = TABLE.find(node.target)
         assert converter is not None, f"{node.target} was not legalised"
         self._node = node
-        path = node.meta.get("module_path")
+        traced_op, _, path = facts(node).origin
         try:
             with jax.named_scope(path) if path else nullcontext():
                 args, kwargs = converter_arguments(converter, node, values.__getitem__)
-                result = converter.fn(Context(node, self.target, self), *args, **kwargs)
+                extents: Any = fx.node.map_arg(node.kwargs.get(REAL, ()), values.__getitem__)
+                kwargs.pop(REAL, None)
+                result = converter.fn(
+                    Context(node, self.target, self, Real(extents)), *args, **kwargs
+                )
                 return _conform(result, spec_of(node), bool(converter.promote))
+        except CompileError as error:  # in a control-flow body
+            error.op = traced_op
+            raise
         except Error:
             raise
         except Exception as error:
             cause = f"The converter for {op_name(node.target)} failed: {summary(error)}"
             remedy = (
-                "Please report this. To go on, wrap that line in torch.compiler.disable."
+                "Please report this."
                 if converter.builtin
                 else "Correct the function given to register_converter."
             )
-            raise CompileError(explain(cause, where(node), remedy)) from error
+            failure = CompileError(explain(cause, where(node), remedy))
+            failure.op, failure.reason = traced_op, f"its converter raised {summary(error)}"
+            raise failure from error
 
     def next_key(self) -> Array:
         if self._key is None:
@@ -100,7 +116,7 @@ class Walker:
 
     def check(self, ok: Array, error: type[Exception], message: str, node: fx.Node) -> None:
         code = len(self.checks)
-        self.checks.append(Check(error, message, node.meta.get("stack_trace")))
+        self.checks.append(Check(error, message, facts(node).origin.stack_trace))
         self.report(lax.select(jnp.all(ok), np.int32(NO_FAILURE), np.int32(code)))
 
     def report(self, failure: Array) -> None:
@@ -118,11 +134,6 @@ class Walker:
             return results, jnp.int32(NO_FAILURE) if self.failure is None else self.failure
         finally:
             self.failure, self._folds = outer
-
-
-def summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:300]}"
 
 
 def _constant(value: Any) -> Any:

@@ -30,7 +30,8 @@ def wrap(
     settings = Settings(fullgraph, dynamic, options)
     if isinstance(model, Wrapper | WrappedFunction):
         compiler = model._xla_compiler if isinstance(model, Wrapper) else model._compiler
-        if settings in (Settings(), compiler.settings):
+        # Freezing again asks for a new snapshot.
+        if settings in (Settings(), compiler.settings) and not settings.options.freeze:
             return model
     original: Any = unwrap(model)
     if isinstance(original, type) or not callable(original):

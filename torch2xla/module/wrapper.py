@@ -196,7 +196,7 @@ def _make_class(cls: type) -> type:
         **_container_methods(cls),
     }
     ancestors = [_before(base) for base in cls.__mro__[1:] if _has_own_forward(base)]
-    made = type(cls)(cls.__name__, (_wrapper_kind(cls), cls, *ancestors), members)
+    made = type(cls)(cls.__name__, (*_mixins(cls), Wrapper, cls, *ancestors), members)
     return _classes.setdefault(id(cls), made)
 
 
@@ -231,11 +231,11 @@ def _container_methods(cls: Any) -> dict[str, Callable[..., Any]]:
     return methods
 
 
-def _wrapper_kind(cls: type) -> type:
+def _mixins(cls: type) -> tuple[type, ...]:
     # A model that has Hugging Face's generate has imported it. transformers stays optional.
     generation = sys.modules.get("transformers.generation.utils")
     if generation is None or not issubclass(cls, generation.GenerationMixin):
-        return Wrapper
-    from torch2xla.generation import GenerationWrapper
+        return ()
+    from torch2xla.generation import Generating
 
-    return GenerationWrapper
+    return (Generating,)

@@ -10,13 +10,14 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch2xla._compat import _torch
+from torch2xla.bounded import BoundedTable
 from torch2xla.graph.capture import capture
+from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_getitem, placeholders, replace_with
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.passes.decompositions import find_decomposition
 
-_MAX_TRACES = 2048
-_traces: dict[str, fx.Graph | None] = {}
+_traces: BoundedTable[str, fx.Graph | None] = BoundedTable(2048)
 
 
 def decompose(node: fx.Node) -> list[fx.Node] | None:
@@ -30,12 +31,7 @@ def decompose(node: fx.Node) -> list[fx.Node] | None:
     specs = [spec.reshaped(spec.shape) for spec in specs]
     call = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{sources.index(source)}")
     key = repr((node.target, call, specs, torch.get_default_dtype()))
-    try:
-        trace = _traces[key]
-    except KeyError:
-        if len(_traces) >= _MAX_TRACES:
-            _traces.clear()
-        trace = _traces[key] = _trace(function, node, specs)
+    trace = _traces.obtain(key, lambda: _trace(function, node, specs))
     return None if trace is None else _inline(trace, node)
 
 
@@ -80,11 +76,11 @@ def _inline(trace: fx.Graph, node: fx.Node) -> list[fx.Node]:
             if _reads_by_strides(traced):
                 # The trace's strides are those of a contiguous input, so it has to be given one.
                 copies[traced] = graph.call_function(torch.ops.aten.clone.default, (source,))
-                copies[traced].meta["spec"] = spec_of(traced)
+                note(copies[traced], spec=spec_of(traced), origin=facts(node).origin)
         result: Any = graph.graph_copy(trace, copies)
     added = [copy for original, copy in copies.items() if original not in inputs]
     for copy in added:
-        copy.meta.update({key: node.meta.get(key) for key in ("stack_trace", "module_path")})
+        note(copy, origin=facts(node).origin)
     if isinstance(spec_of(node), TensorSpec):
         return [*added, replace_with(node, result[0] if isinstance(result, tuple) else result)]
     added += [

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from torch2xla._compat import _torch
-from torch2xla.graph.editing import Inserter, copy_of, remove_unused
-from torch2xla.graph.ops import ancestors, is_random, placeholders, view_root, viewed
-from torch2xla.graph.serialize import is_fixed_op
+from torch2xla.graph.editing import Inserter, add_input, copy_of, remove_unused
+from torch2xla.graph.facts import note
+from torch2xla.graph.ops import ancestors, is_random, placeholders, view_root, viewed, with_roles
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
 
@@ -66,7 +66,7 @@ def _constant_nodes(graph: fx.Graph, weights: set[fx.Node], live: set[fx.Node]) 
         if (
             node.op == "call_function"
             and is_pure
-            and is_fixed_op(node.target)
+            and _torch.is_fixed_op(node.target)
             and node not in live
             and isinstance(spec_of(node), (TensorSpec, tuple))
             and not symbols_of(spec_of(node))
@@ -109,8 +109,7 @@ def _constants_graph(graph: fx.Graph, weights: list[fx.Node], kept: list[fx.Node
 def _main_graph(graph: fx.Graph, inputs: list[fx.Node], folded: set[fx.Node]) -> fx.Graph:
     result, copies = fx.Graph(), {}
     for node in inputs:
-        copies[node] = result.placeholder(node.name)
-        copies[node].meta = dict(node.meta)
+        copies[node] = add_input(result, node.name, like=node)
     for node in graph.nodes:
         if (
             node not in copies
@@ -118,7 +117,7 @@ def _main_graph(graph: fx.Graph, inputs: list[fx.Node], folded: set[fx.Node]) ->
             and all(s in copies for s in node.all_input_nodes)
         ):
             copies[node] = result.node_copy(node, copies.__getitem__)
-    return result
+    return with_roles(result)
 
 
 def _fold_batch_norms(graph: fx.Graph, constant: set[fx.Node]) -> None:
@@ -147,7 +146,7 @@ def _fold_batch_norms(graph: fx.Graph, constant: set[fx.Node]) -> None:
         offset = call(aten.add.Tensor, offset, shift) if shift else offset
         column = call(aten.view.default, factor, [-1] + [1] * (spec_of(weight).ndim - 1))
         conv.args = (x, call(aten.mul.Tensor, weight, column), offset, *geometry)
-        conv.meta["spec"] = spec_of(used[0])
+        note(conv, spec=spec_of(used[0]))
         used[0].replace_all_uses_with(conv)
         remove_unused(graph, {norm, *norm.users})
 

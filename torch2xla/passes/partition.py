@@ -20,7 +20,18 @@ from torch import fx
 
 from torch2xla._compat import _torch
 from torch2xla.errors import UnsupportedError, explain
-from torch2xla.graph.ops import arguments, is_getitem, op_name, view_root, viewed, where
+from torch2xla.graph.editing import add_input
+from torch2xla.graph.facts import note
+from torch2xla.graph.ops import (
+    arguments,
+    is_getitem,
+    is_write,
+    op_name,
+    view_root,
+    viewed,
+    where,
+    with_roles,
+)
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 from torch2xla.graph.symbols import Formula, free_symbols, layout_symbols, readings, symbols_of
 
@@ -40,15 +51,14 @@ class Support(Protocol):
 
 @dataclass
 class Segment:
-    """A functional graph for XLA.
+    """A captured graph that XLA can take whole.
 
-    Its inputs are the values of `symbols`, which select a program, then tensors and run-time
-    numbers. It returns the new values of the first `writes` of those tensors, then its results.
+    Its inputs are the values of `symbols`, which select a program, then its state, and then the
+    other tensors and the run-time numbers.
     """
 
     graph: fx.Graph
     symbols: list[sympy.Symbol]
-    writes: int
     # Whether it does all of the graph's work and all of its writes.
     is_whole: bool = False
 
@@ -139,7 +149,7 @@ class _Splitter:
             node
             for node in self.mutations
             for target, value in [map(spec_of, node.args[:2])]  # type: ignore[arg-type]
-            if node.all_input_nodes[0].op == "placeholder"
+            if is_write(node)
             and isinstance(value, TensorSpec)
             and (target.shape, target.dtype) == (value.shape, value.dtype)
             and self.stage.get(view_root(node.args[1])) == last  # type: ignore[arg-type]
@@ -178,7 +188,7 @@ class _Splitter:
         exported = [node for node in nodes if self._is_needed_outside(node, members, set(writes))]
 
         graph = fx.Graph()
-        symbol_inputs = {s: _placeholder(graph, str(s), ScalarSpec(int, s)) for s in symbols}
+        symbol_inputs = {s: add_input(graph, str(s), spec=ScalarSpec(int, s)) for s in symbols}
         inputs: list[fx.Node] = []
         copies: dict[fx.Node, Any] = {}
 
@@ -191,18 +201,17 @@ class _Splitter:
                     copies[node] = _formula(graph, spec, symbol_inputs.__getitem__)
                 else:
                     inputs.append(node)
-                    copies[node] = _placeholder(graph, node.name, spec)
-                    copies[node].meta = dict(node.meta)
+                    copies[node] = add_input(graph, node.name, like=node)
             return copies[node]
 
         for write in writes:
             inside(write.all_input_nodes[0])
-        for node in body:
+        for node in [*body, *writes]:
             copies[node] = graph.node_copy(node, inside)
-        graph.output(tuple(map(inside, [*new_values, *exported])))
+        graph.output(tuple(map(inside, exported)))
 
         is_whole = max(self.stage.values()) == 0 and len(writes) == len(self.mutations)
-        segment = Segment(graph, symbols, len(writes), is_whole)
+        segment = Segment(with_roles(graph), symbols, is_whole)
         self.result.segments.append(segment)
         args = (*map(self._symbol_in_torch, symbols), *map(self._in_torch, inputs))
         call = self.result.graph.call_function(self.make_runner(segment), args)
@@ -257,17 +266,8 @@ def _read(how: str, value: Any, *args: int) -> Any:
     return getattr(value, how)(*args) if isinstance(value, torch.Tensor) else value + 0
 
 
-def _placeholder(graph: fx.Graph, name: str, spec: Any) -> fx.Node:
-    node = graph.placeholder(name)
-    node.target = node.name
-    node.meta["spec"] = spec
-    return node
-
-
 def _formula(graph: fx.Graph, spec: ScalarSpec, symbol: Callable[..., fx.Node]) -> fx.Node:
     if isinstance(spec.expr, sympy.Symbol):
         return symbol(spec.expr)
     formula = Formula(spec)
-    node = graph.call_function(formula, tuple(map(symbol, formula.symbols)))
-    node.meta["spec"] = spec
-    return node
+    return note(graph.call_function(formula, tuple(map(symbol, formula.symbols))), spec=spec)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,25 +14,21 @@ from torch import fx
 
 from torch2xla import counters
 from torch2xla._compat import _torch
-from torch2xla.converters import TABLE, Target
+from torch2xla.converters import TABLE
 from torch2xla.errors import FallbackWarning, explain
 from torch2xla.graph.capture import as_module
-from torch2xla.graph.ops import op_name, placeholders
+from torch2xla.graph.facts import Role
+from torch2xla.graph.ops import inputs_with, op_name, shares_a_seed
 from torch2xla.graph.spec import spec_of, tensor_specs
-from torch2xla.graph.symbols import bind, symbols_of
-from torch2xla.lowering import support
-from torch2xla.options import Options
+from torch2xla.lowering.support import Support
+from torch2xla.options import Contract, Options
 from torch2xla.passes.partition import Partition, Segment, partition
-from torch2xla.runtime.crossing import boundary
+from torch2xla.runtime import boundary, fallback
 from torch2xla.runtime.devices import forks, jax_settings
-from torch2xla.runtime.devices.discovery import home_device, target_for
-from torch2xla.runtime.devices.placement import placement_for
-from torch2xla.runtime.fallback import report_fallbacks
+from torch2xla.runtime.devices.discovery import home_device
+from torch2xla.runtime.devices.placement import placement_for, target_for
+from torch2xla.runtime.overlap import refuse_overlaps
 from torch2xla.runtime.segment import SegmentRunner
-from torch2xla.runtime.weights import residence
-
-# Stands in for a size that depends on data, while asking whether XLA can take an op.
-_EXAMPLE_SIZE = 3
 
 
 @dataclass(frozen=True)
@@ -46,13 +42,18 @@ class Plan:
 
 
 class CompiledGraph:
-    """Runs a captured graph. Inputs are written by trailing `copy_` nodes, as in AOTAutograd."""
-
-    def __init__(self, graph: fx.Graph, options: Options) -> None:
-        self.graph, self.options = graph, options
-        # AOTAutograd then passes the inputs as one list.
-        self._boxed_call = True
+    def __init__(
+        self,
+        graph: fx.Graph,
+        options: Options,
+        contract: Contract | None = None,
+        failed: Mapping[str, str] | None = None,
+    ) -> None:
+        """`failed` has the ops that could not be compiled after all, each with the reason."""
+        self.graph, self.options, self.contract = graph, options, contract or Contract()
         self.plan: Plan | None = None
+        self._failed = failed or {}
+        self._written = frozenset(inputs_with(graph, Role.STATE))
         self._planning = threading.Lock()
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -60,8 +61,12 @@ class CompiledGraph:
         inputs.clear()
         # Dynamo has already traced any function mode into the graph.
         with _torch.no_torch_function():
-            if _torch.observing_mode_active() or forks.is_forked_child:
-                return self._run_in_torch(args)
+            if self._written:
+                refuse_overlaps(args, self._written)
+            if forks.is_forked_child:
+                return self._run_in_forked_child(args)
+            if _torch.observing_mode_active() and not self._shares_a_seed:
+                return fallback.run_in_torch(self.in_torch, args)
             plan = self.plan
             if plan is None or plan.generation != TABLE.generation:
                 plan = self._make_plan(args)
@@ -73,60 +78,49 @@ class CompiledGraph:
                     return plan.run(*args)
             return plan.run(*args)
 
-    def _run_in_torch(self, args: Sequence[Any]) -> Any:
-        if forks.is_forked_child:
-            # PyTorch's own thread pool does not survive a fork either. DataLoader turns it off.
-            if self.options.strict or torch.get_num_threads() > 1:
-                forks.refuse_in_forked_child("run a compiled model")
-            cause = "This process was forked after XLA started, so this model runs in PyTorch."
-            warnings.warn(explain(cause, None, forks.FORK_REMEDY), FallbackWarning, 2)
-        counters.count("torch_calls")
-        if residence.ahead:
-            residence.fetch(*args)
-        return self.in_torch(*args)
+    def _run_in_forked_child(self, args: Sequence[Any]) -> Any:
+        # PyTorch's own thread pool does not survive a fork either. DataLoader turns it off.
+        if self.options.strict or torch.get_num_threads() > 1:
+            forks.refuse_in_forked_child("run a compiled model")
+        cause = "This process was forked after XLA started, so this model runs in PyTorch."
+        warnings.warn(explain(cause, None, forks.FORK_REMEDY), FallbackWarning, 2)
+        return fallback.run_in_torch(self.in_torch, args)
 
     @cached_property
     def in_torch(self) -> Callable[..., Any]:
         """The graph, op by op in PyTorch."""
         return as_module(self.graph).forward
 
+    @cached_property
+    def _shares_a_seed(self) -> bool:
+        return any(map(shares_a_seed, self.graph.nodes))
+
     def _make_plan(self, args: Sequence[Any]) -> Plan:
         with self._planning:
             if self.plan is not None and self.plan.generation == TABLE.generation:
                 return self.plan
             generation, runners = TABLE.generation, []
+            options, contract, failed = self.options, self.contract, self._failed
             home = home_device(tensor_specs([spec_of(node) for node in self.graph.nodes]))
-            placement = placement_for(self.options, home)
-            target, graph = target_for(home, placement), self.graph
-            if placement is not None:
-                graph = boundary.with_saved_views_made(graph)
+            placement = placement_for(options, home)
+            graph = self.graph if placement is None else boundary.with_saved_views_made(self.graph)
+            support = Support(graph, args, target_for(home, placement), failed)
+
+            def without(graph: fx.Graph, ops: Mapping[str, str]) -> Callable[..., Any]:
+                part = CompiledGraph(graph, options, replace(contract, repeats=False), ops)
+                return lambda *args: part(list(args))
 
             def make_runner(segment: Segment) -> SegmentRunner:
-                runners.append(SegmentRunner(segment, self.options, placement))
+                runners.append(
+                    SegmentRunner(segment, options, contract, placement, support, without)
+                )
                 return runners[-1]
 
-            split = partition(graph, _Support(graph, args, target), make_runner)
+            split = partition(graph, support, make_runner)
+            boundary.note_public_results(split.graph)
             if placement is not None:
                 boundary.fetch_only_for_torch(split.graph)
-            report_fallbacks(split.fallbacks, self.options.strict)
+            fallback.report_ops(split.fallbacks, options.strict)
             ops = [op_name(node.target) for node, _ in split.fallbacks]
             self.plan = Plan(as_module(split.graph).forward, split, runners, ops, generation)
             return self.plan
-
-
-class _Support:
-    """Answers the partitioner's questions at the sizes of the first call."""
-
-    def __init__(self, graph: fx.Graph, args: Sequence[Any], target: Target) -> None:
-        specs = tuple(spec_of(node) for node in graph.nodes)
-        self.example = dict.fromkeys(symbols_of(specs), _EXAMPLE_SIZE)
-        self.example.update(bind(placeholders(graph), args))
-        self.target = target
-
-    def why_not(self, node: fx.Node, data_dependent: bool) -> str | None:
-        if data_dependent:
-            return support.DATA_DEPENDENT
-        return support.why_unsupported(node, self.example, self.target)
-
-    def run_time_arguments(self, node: fx.Node) -> tuple[str, ...]:
-        return support.run_time_arguments(node, self.example, self.target)

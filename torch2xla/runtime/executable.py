@@ -8,82 +8,46 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import Sharding, make_single_device_sharding
+from jax.sharding import make_single_device_sharding
 
 from torch2xla import counters
 from torch2xla._compat import _jax
+from torch2xla.cache.key import Key, base_key
 from torch2xla.cache.programs import ProgramCache
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.context import NO_FAILURE
-from torch2xla.converters.dtypes import JAX_DTYPES
-from torch2xla.errors import CompileError, Error, explain, user_line
-from torch2xla.graph.spec import TensorSpec
-from torch2xla.lowering.walker import Check, Walker, summary
-from torch2xla.options import Options
+from torch2xla.errors import CompileError, Error, explain, summary, user_line
+from torch2xla.graph import serialize
+from torch2xla.lowering.walker import Check, Walker
+from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices import jax_settings
-from torch2xla.runtime.devices.discovery import home_device, jax_device
-from torch2xla.runtime.devices.placement import Placement
+from torch2xla.runtime.devices.discovery import jax_device
+from torch2xla.runtime.signature import Shardings, Signature, stored
 
 log = logging.getLogger(__name__)
 
-# Smaller state is quicker to copy back than to track.
-MIN_DONATED_BYTES = 4096
 SEED = jax.ShapeDtypeStruct((2,), np.int32)
 
 # By default XLA skips roundings such as float32 -> bfloat16 -> float32, which eager makes.
 _XLA_OPTIONS = {"xla_allow_excess_precision": False}
+# YNNPACK's fused reductions give wrong sums over broadcast operands, drop NaN from a maximum, and
+# crash at rank 7. This leaves it only single matrix products.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # The default schedule starts every op as early as it can, so it would cast all weights at once.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_ONE_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
 
 # A pure computation over arrays in torch's logical dimension order. It gives the new value of each
 # written input, then the results. Random numbers and checks go through the Walker.
 Function = Callable[[Walker, list[Array]], Sequence[Array]]
-
-
-@dataclass(frozen=True)
-class Signature:
-    inputs: tuple[TensorSpec, ...]
-    results: tuple[TensorSpec, ...]
-    # The program rewrites this many leading inputs.
-    writes: int = 0
-
-    @cached_property
-    def device(self) -> torch.device:
-        return home_device((*self.inputs, *self.results))
-
-    @cached_property
-    def donated(self) -> tuple[int, ...]:
-        return tuple(
-            i
-            for i, spec in enumerate(self.inputs[: self.writes])
-            if spec.numel * spec.dtype.itemsize >= MIN_DONATED_BYTES and spec.device == self.device
-        )
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a program's inputs lie on devices that torch cannot see."""
-
-    placement: Placement
-    inputs: tuple[Sharding, ...]
-
-    def outputs(self, signature: Signature, has_checks: bool) -> list[Sharding | None]:
-        """State keeps its layout. XLA picks the results', unless every process must read them."""
-        whole = self.placement.sharding()
-        result = whole if self.placement.spans_processes else None
-        results = [result] * len(signature.results)
-        return [*self.inputs[: signature.writes], *results, *([whole] if has_checks else [])]
 
 
 @dataclass(frozen=True)
@@ -99,65 +63,72 @@ class Executable:
     precheck: jax.stages.Compiled | None
     is_random: bool
     seconds: float
+    # Lowers it again as it was compiled, since a compiled program keeps only XLA's optimised code.
+    lower: Callable[[], jax.stages.Lowered]
 
 
-def stored(spec: TensorSpec) -> jax.ShapeDtypeStruct:
-    """The array that has this tensor's bytes."""
-    shape = tuple(spec.shape[d] for d in spec.dim_order)
-    return jax.ShapeDtypeStruct(shape, JAX_DTYPES[spec.dtype])
+@dataclass(frozen=True)
+class Job:
+    """All that goes into one program, besides its function."""
+
+    signature: Signature
+    target: Target
+    options: Options
+    contract: Contract = field(default_factory=Contract)
+    shardings: Shardings | None = None
 
 
-def compile_function(
-    function: Function,
-    signature: Signature,
-    target: Target,
-    options: Options,
-    identity: Any = None,
-    layout: Layout | None = None,
-) -> Executable:
+def compile_function(function: Function, job: Job, key: Key | None, lines: Any = ()) -> Executable:
     """Compiles, or loads from the disk cache.
 
-    If the repr of `identity` determines the function in any process, a hit skips tracing too.
+    A `key` determines the function in any process, so a hit skips tracing too. Without one, the
+    lowered code is the key, and `lines` are the stack traces that its checks may quote.
     """
-    start = time.perf_counter()
-    devices = layout.placement.devices if layout else [jax_device(signature.device)]
+    start, shardings, options = time.perf_counter(), job.shardings, job.options
+    devices = shardings.placement.devices if shardings else [jax_device(job.signature.device)]
     # Each process of a mesh would have to hit the cache, or none.
-    is_shared = layout is not None and layout.placement.spans_processes
+    is_shared = shardings is not None and shardings.placement.spans_processes
     cache = ProgramCache(replace(options, cache_dir=False) if is_shared else options, devices)
-    shardings = layout and layout.inputs
-    identity = (
-        None if identity is None or TABLE.custom else (identity, signature, target, shardings)
-    )
-    if identity is None or (entry := cache.load(identity)) is None:
-        with _compiling(options):
-            lowered, notes = _lower(
-                function, signature, target, layout, not options.disposable_state
-            )
+    fixed = job.signature, job.target, job.contract, shardings and shardings.inputs
+    key = None if key is None or TABLE.custom else key.joined(fixed)
+    entry = None
+    if key is None or (entry := cache.load(key)) is None:
+        with _compiling():
+            lowered, notes = _lower(function, job)
             code = [part.as_text() for part in lowered]
             # JAX sets up a custom call's library while lowering, so that cannot be skipped.
-            by_code = identity is None or any("custom_call" in text for text in code)
-            identity = (code, notes) if by_code else identity
-            if not by_code or (entry := cache.load(identity)) is None:
-                programs = _compile(lowered, target, options)
+            if key is None or any("custom_call" in text for text in code):
+                key = base_key(lines).joined(code, serialize.dumps(notes, lines))
+                entry = cache.load(key)
+            if entry is None:
+                programs = _compile(lowered, job)
                 # A Python callback is called through its address in this process.
                 if not any("callback" in text for text in code):
-                    cache.store(identity, programs, notes)
+                    cache.store(key, programs, notes)
     if entry is not None:
         counters.count("cache_hits")
         programs, notes = entry
     seconds = time.perf_counter() - start
-    log.info("%s for %s in %.2f s", "Loaded" if entry else "Compiled", target.platform, seconds)
+    log.info("%s for %s in %.2f s", "Loaded" if entry else "Compiled", job.target.platform, seconds)
     (compiled, *precheck), (checks, is_random) = programs, notes
-    if layout is not None and log.isEnabledFor(logging.INFO):
+    if shardings is not None and log.isEnabledFor(logging.INFO):
         log.info("Bytes on each device: %s", device_bytes(compiled))
-    return Executable(compiled, checks, precheck[0] if precheck else None, is_random, seconds)
+
+    def lower() -> jax.stages.Lowered:
+        with _compiling():
+            return _lower(function, job)[0][0]
+
+    return Executable(compiled, checks, next(iter(precheck), None), is_random, seconds, lower)
 
 
-def _compile(
-    lowered: list[jax.stages.Lowered], target: Target, options: Options
-) -> list[jax.stages.Compiled]:
-    is_one_cpu = target.platform == "cpu" and not target.sharded
-    xla_options = {**_XLA_OPTIONS, **(_CPU_OPTIONS if is_one_cpu else {}), **options.xla_options}
+def _compile(lowered: list[jax.stages.Lowered], job: Job) -> list[jax.stages.Compiled]:
+    is_cpu = job.target.platform == "cpu"
+    xla_options = {
+        **_XLA_OPTIONS,
+        **(_CPU_OPTIONS if is_cpu else {}),
+        **(_ONE_CPU_OPTIONS if is_cpu and not job.target.sharded else {}),
+        **job.options.xla_options,
+    }
     programs = [part.compile(xla_options) for part in lowered]
     counters.count("xla_compiles")
     if platform.libc_ver()[0] == "glibc":  # which keeps the 40 to 130 MB that a compile has freed
@@ -176,7 +147,7 @@ def device_bytes(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 @contextmanager
-def _compiling(options: Options) -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     try:
         with (
             jax.enable_x64(True),
@@ -188,23 +159,17 @@ def _compiling(options: Options) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        remedy = (
-            "Check xla_options."
-            if options.xla_options
-            else "Please report this. To go on, wrap that code in torch.compiler.disable."
-        )
         cause = f"XLA could not compile this graph: {summary(error)}"
-        raise CompileError(explain(cause, user_line(), remedy)) from error
+        failure = CompileError(explain(cause, user_line(), "Check xla_options, or report this."))
+        failure.reason = f"XLA raised {summary(error)}"
+        raise failure from error
 
 
 def _lower(
-    function: Function,
-    signature: Signature,
-    target: Target,
-    layout: Layout | None,
-    guard_state: bool,
+    function: Function, job: Job
 ) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
     """The main program and any precheck; then the checks, and whether it is random."""
+    signature, target, layout = job.signature, job.target, job.shardings
     tracer = _Tracer(function, signature, target)
     whole = (
         layout.placement.sharding()
@@ -220,7 +185,7 @@ def _lower(
 
     traces = [trace(tracer.main, signature.donated)]
     jaxpr, main = traces[0].jaxpr, None
-    if tracer.checks and signature.donated and guard_state:
+    if tracer.checks and signature.donated and not job.contract.disposable_state:
         check = _jax.last_output_only(jaxpr)
         if _jax.primitive_names(check.jaxpr).isdisjoint(_COSTLY_PRIMITIVES):
             traces.append(

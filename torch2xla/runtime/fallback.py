@@ -1,33 +1,47 @@
-"""Tells the user about ops that run in PyTorch."""
+"""Runs work in PyTorch in place of XLA, counts it, and tells the user."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import fx
 
+from torch2xla import counters
 from torch2xla.errors import FallbackWarning, UnsupportedError, explain
 from torch2xla.graph.ops import op_name, where
 from torch2xla.lowering.support import remedy_for
+from torch2xla.runtime.weights import residence
 
 # A line is reported once, however often Dynamo recompiles it.
 _reported: set[tuple[str, str | None]] = set()
 
 
-def report_fallbacks(fallbacks: Iterable[tuple[fx.Node, str]], strict: bool) -> None:
+def run_in_torch(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """The door through which a whole graph leaves for PyTorch."""
+    counters.count("torch_calls")
+    residence.fetch(*args)
+    return function(*args)
+
+
+def report(cause: str, line: str | None, outcome: str, strict: bool, remedy: str = "") -> None:
+    """Warns once for each cause and line of what happens instead. Under `strict`, raises."""
+    if strict:
+        remedy = f"Remove strict=True to run this in PyTorch. {remedy}"
+        raise UnsupportedError(explain(cause, line, remedy.strip()))
+    if (cause, line) not in _reported:
+        warnings.warn(explain(cause, line, f"{outcome} {remedy}".strip()), FallbackWarning, 2)
+        _reported.add((cause, line))
+
+
+def report_ops(fallbacks: Iterable[tuple[fx.Node, str]], strict: bool) -> None:
     first_uses: dict[str, tuple[fx.Node, str]] = {}
     for node, reason in fallbacks:
         first_uses.setdefault(op_name(node.target), (node, reason))
+    outcome = "It runs in PyTorch, between XLA programs."
     for op, (node, reason) in first_uses.items():
-        cause, line = f"{op} {reason}.", where(node)
-        if strict:
-            remedy = f"Remove strict=True to run this op in PyTorch. {remedy_for(reason)}"
-            raise UnsupportedError(explain(cause, line, remedy))
-        if (op, line) not in _reported:
-            remedy = f"It runs in PyTorch, between XLA programs. {remedy_for(reason)}"
-            warnings.warn(explain(cause, line, remedy), FallbackWarning, stacklevel=2)
-            _reported.add((op, line))
+        report(f"{op} {reason}.", where(node), outcome, strict, remedy_for(reason))
 
 
 def forget_reports() -> None:

@@ -1,4 +1,4 @@
-"""Catches calls in which a written input shares memory with another input.
+"""Finds inputs that share memory.
 
 A functional graph is right only for the overlaps that it was traced with, and Dynamo has no guard
 on them.
@@ -6,63 +6,55 @@ on them.
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor
 
-from torch2xla import counters
 from torch2xla._compat import _torch
-from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
-from torch2xla.graph.ops import placeholders, written_inputs
-from torch2xla.graph.spec import TensorSpec, spec_of
+from torch2xla.errors import UnsupportedError, explain, user_line
 
 
 class OverlapError(UnsupportedError):
     """Raised before the graph runs, so nothing has been written."""
 
 
-class OverlapCheck:
-    def __init__(self, graph: fx.Graph) -> None:
-        self.written = written_inputs(graph)
-        self._tensors = [
-            i
-            for i, node in enumerate(placeholders(graph))
-            if isinstance(spec := spec_of(node), TensorSpec) and spec.layout == torch.strided
-        ]
-
-    def __call__(self, inputs: Sequence[Any]) -> None:
-        storages = list(map(_torch.storage_id, map(inputs.__getitem__, self._tensors)))
-        if len(set(storages)) == len(storages):
-            return
-        for i in self.written:
-            own = _torch.storage_id(inputs[i])
-            for j, storage in zip(self._tensors, storages, strict=True):
-                if storage == own and j != i and _torch.may_overlap(inputs[i], inputs[j]):
-                    cause = "This call writes to an input that overlaps another, unlike the first."
-                    raise OverlapError(explain(cause, user_line(), "For XLA, pass a .clone()."))
+def shares_memory(inputs: Sequence[Any]) -> bool:
+    return next(_storages_that_meet(inputs), None) is not None
 
 
-def share_storage(inputs: Sequence[Any]) -> bool:
-    tensors = [t for t in inputs if isinstance(t, torch.Tensor) and t.layout == torch.strided]
-    return len(set(map(_torch.storage_id, tensors))) < len(tensors)
+def refuse_overlaps(inputs: Sequence[Any], written: Container[int]) -> None:
+    for i, j in _storages_that_meet(inputs):
+        if (i in written or j in written) and _elements_meet(inputs[i], inputs[j]):
+            cause = "This call writes to an input that overlaps another, unlike the first."
+            raise OverlapError(explain(cause, user_line(), "For XLA, pass a .clone()."))
 
 
-def eager_on_overlap(compiled: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
-    """Runs such a call through Dynamo's own graph, which still writes in place."""
-    warned = False
+def _storages_that_meet(inputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """By address, since NumPy and DLPack can put two storages over one piece of memory."""
+    spans = sorted(
+        (start := _torch.storage_address(x), start + x.untyped_storage().nbytes(), i)
+        for i, x in enumerate(inputs)
+        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_meta
+    )
+    reached = 0
+    for position, (start, end, i) in enumerate(spans):
+        if start < reached:
+            yield from ((j, i) for _, earlier_end, j in spans[:position] if start < earlier_end)
+        reached = max(reached, end)
 
-    def run(*args: Any) -> Any:
-        nonlocal warned
-        try:
-            return compiled(*args)
-        except OverlapError as error:
-            if not warned:
-                warnings.warn(f"{error} Such calls run in PyTorch.", FallbackWarning, stacklevel=2)
-                warned = True
-        counters.count("torch_calls")
-        return module(*args)
 
-    return run
+def _elements_meet(a: Tensor, b: Tensor) -> bool:
+    if not (a.numel() and b.numel()):
+        return False
+    if _torch.storage_id(a) == _torch.storage_id(b) and a.dtype == b.dtype:
+        return _torch.may_overlap(a, b)
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    start = _torch.storage_address(x) + int(x.storage_offset()) * x.itemsize
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return start, start + (last + 1) * x.itemsize

@@ -4,190 +4,249 @@ from __future__ import annotations
 
 import logging
 import threading
-import warnings
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor, fx
 
-from torch2xla import counters
+from torch2xla.bounded import BoundedTable
 from torch2xla.converters import Target
-from torch2xla.errors import FallbackWarning, explain, user_line
+from torch2xla.errors import CompileError, summary, user_line
 from torch2xla.graph.capture import as_module
-from torch2xla.graph.ops import outputs, placeholders
-from torch2xla.graph.serialize import fingerprint
-from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
-from torch2xla.lowering.prepare import prepare
-from torch2xla.lowering.repeat import repeated
-from torch2xla.lowering.support import Unlowerable
-from torch2xla.options import Options
+from torch2xla.graph.facts import facts
+from torch2xla.graph.ops import draws_numbers, op_name, shares_a_seed, where
+from torch2xla.graph.spec import spec_of, tensor_specs
+from torch2xla.graph.symbols import Sizes
+from torch2xla.lowering.support import Support, Unlowerable
+from torch2xla.options import Contract, Options
+from torch2xla.passes.padding.pad import pad
 from torch2xla.passes.partition import Segment
-from torch2xla.runtime.crossing.remote import RemoteProgram, lay_out
-from torch2xla.runtime.devices.discovery import CPU, home_device, target_for
-from torch2xla.runtime.devices.placement import Placement
-from torch2xla.runtime.executable import Signature, compile_function
+from torch2xla.runtime import fallback
+from torch2xla.runtime.building import Builder
+from torch2xla.runtime.devices.discovery import home_device
+from torch2xla.runtime.devices.placement import Placement, target_for
 from torch2xla.runtime.program import Program
+from torch2xla.runtime.sizes.buckets import Bucket
+from torch2xla.runtime.sizes.padding import Padding
+from torch2xla.runtime.sizes.ports import mark_bucket
 from torch2xla.runtime.sizes.recurrence import Recurrence
-from torch2xla.runtime.weights import residence
 
 log = logging.getLogger(__name__)
 
-MAX_PROGRAMS = 64
+# Takes the segment's inputs.
+Run = Callable[..., Any]
 
-AnyProgram = Program | RemoteProgram
-
-_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
+# The inputs of graphs of fixed sizes. Once Dynamo has a symbolic graph, it sends them there too.
+_had_a_program: BoundedTable[Any, bool] = BoundedTable()
 _runners: weakref.WeakSet[SegmentRunner] = weakref.WeakSet()
+
+
+class Shape(NamedTuple):
+    """What selects a program."""
+
+    sizes: tuple[int, ...]
+    target: Target
 
 
 def forget_programs() -> None:
     """Dynamo holds its graphs even after a reset, and a process can map only so many programs."""
     for runner in list(_runners):
-        with runner._lock:
-            runner.programs.clear()
+        runner.programs.clear()
+        if runner.padding:
+            runner.padding.programs.clear()
+    _had_a_program.clear()
+
+
+def _tensor_shapes(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(sorted(value.shape for value in values if isinstance(value, Tensor)))
 
 
 class SegmentRunner:
-    def __init__(self, segment: Segment, options: Options, placement: Placement | None) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        options: Options,
+        contract: Contract,
+        placement: Placement | None,
+        support: Support,
+        without: Callable[[fx.Graph, Mapping[str, str]], Run],
+    ) -> None:
+        """`without` runs a graph with the ops that it is given left to PyTorch."""
         self.__name__ = self.__qualname__ = "xla_segment"
-        self.segment, self.options = segment, options
-        self.placement = placement
-        # The results that may stay on a device that torch cannot see.
-        self.kept_results: Container[int] = ()
-        self.programs: OrderedDict[Any, AnyProgram | Unlowerable] = OrderedDict()
-        self._symbol_count = len(segment.symbols)
-        specs = [spec_of(node) for node in placeholders(segment.graph)[self._symbol_count :]]
-        self._numbers = [
-            (i, _NUMBER_DTYPES[spec.kind])
-            for i, spec in enumerate(specs)
-            if isinstance(spec, ScalarSpec)
-        ]
+        contract = replace(contract, repeats=contract.repeats and segment.is_whole)
+        self.builder = Builder(segment.graph, segment.symbols, options, contract, placement)
+        # The results that the user gets. Others may stay on a device that torch cannot see.
+        self.public_results: set[int] = set()
+        self.programs: BoundedTable[Any, Program | Run] = BoundedTable()
+        self._support, self._without = support, without
+        self._count = len(segment.symbols)
         self._device = home_device(tensor_specs([spec_of(n) for n in segment.graph.nodes]))
         self._recurrence = Recurrence()
-        self._is_random = False
-        self._warned = False
+        self.padding: Padding | None = None
+        # The nodes that keep some sizes exact.
+        self.unpadded: list[fx.Node] = []
+        # Each process of a mesh has only its own part of a batch, which it could not pad alone.
+        is_whole_here = placement is None or not placement.spans_processes
+        self._may_pad = bool(segment.symbols) and options.new_shapes == "auto" and is_whole_here
+        self._has_warned = False
         self._lock = threading.RLock()
         _runners.add(self)
 
     def __call__(self, *args: Any) -> Any:
-        key = (args[: self._symbol_count], target_for(self._device, self.placement))
-        tensors: Any = args[self._symbol_count :]
-        if self._numbers:
-            tensors = list(tensors)
-            for i, dtype in self._numbers:
-                tensors[i] = torch.tensor(tensors[i], dtype=dtype, device=CPU)
-        program = self.programs.get(key) or self._new_program(key, tensors)
-        if len(self.programs) > 1 or self._warned:
-            self._note_use(key)
-        if program is None or isinstance(program, Unlowerable):
-            return self._run_in_torch(args, program)
-        return program(tensors)
-
-    def _note_use(self, key: Any) -> None:
+        builder, count = self.builder, self._count
+        shape = Shape(args[:count], target_for(self._device, builder.placement))
+        program = self.programs.get(shape)
+        if not count and isinstance(program, Program):
+            return program(builder.numbers.pack(args))
+        values, bucket = args[count:], None
         with self._lock:
-            self._recurrence.note(key)
-            if key in self.programs:
-                self.programs.move_to_end(key)
+            if (padding := self._padding(shape)) and program is None:
+                bucket, program = self._padded_program(padding, shape, values)
+            program = program or self.programs.get(shape) or self._for_new_shape(shape, values)
+            self._recurrence.note(self._waiting_key(shape))
+        if not isinstance(program, Program):
+            return program(*args)
+        if padding and bucket:
+            results = padding.run(program, bucket, shape.sizes, values)
+        else:
+            results = program(builder.numbers.pack(values))
+        if padding and len(self.public_results) < len(results):
+            chosen = dict(zip(builder.symbols, bucket or (), strict=False))
+            mark_bucket(results, self.public_results, chosen)
+        return results
 
-    def _new_program(
-        self, key: Any, tensors: Sequence[torch.Tensor]
-    ) -> AnyProgram | Unlowerable | None:
-        with self._lock:
-            if key not in self.programs:
-                if not self._should_compile(key):
-                    self._warn_of_new_shape()
-                    return None
-                self.programs[key] = self._compile(key[0], key[1], tensors)
-                if len(self.programs) > MAX_PROGRAMS:
-                    evicted, _ = self.programs.popitem(last=False)
-                    self._recurrence.forget(evicted)
-            return self.programs[key]
+    def _padding(self, shape: Shape) -> Padding | None:
+        builder = self.builder
+        if self._may_pad:
+            self._may_pad = False
+            example = Sizes(dict(zip(builder.symbols, shape.sizes, strict=True)))
+            try:
+                padded, self.unpadded = pad(builder.graph, builder.symbols, example, self._support)
+                self.padding = padded and Padding(builder, padded, shape.target)
+            except Exception as error:
+                self._give_up_padding(error)
+        return self.padding
 
-    def _should_compile(self, key: Any) -> bool:
-        policy = self.options.new_shapes
-        # PyTorch would draw other random numbers from the same seed.
-        if not self.programs or self.options.strict or policy == "compile" or self._is_random:
-            return True
-        if self.placement is not None:
-            return True  # PyTorch would need every weight back from the device
-        if any(sizes == key[0] for sizes, _ in self.programs):
-            return True  # only the precision changed
-        return policy == "auto" and self._recurrence.is_due(key)
+    def _give_up_padding(self, error: Exception) -> None:
+        """Exact sizes are always right, so this is no error even under strict=True."""
+        log.debug("Padding failed", exc_info=error)
+        cause = f"This graph could not be padded: {summary(error)}"
+        fallback.report(cause, user_line(), "Its sizes stay exact. Please report this.", False)
+        self.padding = None
 
-    def _compile(
-        self, sizes: tuple[int, ...], target: Target, tensors: Sequence[torch.Tensor]
-    ) -> AnyProgram | Unlowerable:
-        bindings = dict(zip(self.segment.symbols, sizes, strict=True))
-        why = "a new shape" if self.programs else "its first call"
-        log.info(
-            "Compiling a graph of %d ops for %s %s",
-            len(self.segment.graph.nodes),
-            why,
-            bindings or "",
-        )
+    def _padded_program(
+        self, padding: Padding, shape: Shape, values: Sequence[Any]
+    ) -> tuple[Bucket | None, Program | Run | None]:
+        sizes, target = shape
+        if (bucket := padding.choose(sizes, target, values)) is None:
+            is_served = self._waiting_key(shape) in self._served()
+            return None, self.programs.put(
+                shape, self._compile(shape, values)
+            ) if is_served else None
+        if (program := padding.programs.get((bucket, target))) is not None:
+            return bucket, program
+        if not self._is_due(shape, values):
+            return None, None
+        self._log_compile(bucket)
         try:
-            graph = prepare(self.segment.graph, bindings, target)
-        except Unlowerable as error:  # a converter that took the first sizes rejects these
-            if self.options.strict:
-                raise
-            warnings.warn(f"{error}\nIts graph runs in PyTorch at these sizes.", FallbackWarning, 2)
-            return error.with_traceback(None)
-        inputs = [_as_tensor(spec_of(node)) for node in placeholders(graph)[len(sizes) :]]
-        results = [spec_of(node) for node in outputs(graph)[self.segment.writes :]]
-        signature = Signature(tuple(inputs), tuple(results), self.segment.writes)
-        repeats = self.options.repeats and self.segment.is_whole
-        layout = lay_out(self.placement, signature, tensors) if self.placement else None
-        executable = compile_function(
-            repeated(graph, sizes, signature)
-            if repeats
-            else lambda walker, args: walker.run(graph, [*sizes, *args]),
-            signature,
-            target,
-            self.options,
-            identity=self._fingerprint and (self._fingerprint, sizes, repeats),
-            layout=layout,
+            return bucket, padding.compile(bucket, sizes, target, values, self.public_results)
+        except (CompileError, Unlowerable) as error:
+            # If an op is at fault and not its padding, this says so.
+            exact = self.programs.put(shape, self._compile(shape, values))
+            if isinstance(exact, Program):
+                self._give_up_padding(error)
+            self.padding = None
+            return None, exact
+
+    def _for_new_shape(self, shape: Shape, values: Sequence[Any]) -> Program | Run:
+        if self._is_due(shape, values):
+            self._recurrence.forget(self._waiting_key(shape))
+            return self.programs.put(shape, self._compile(shape, values))
+        cause, line = "This call has a new shape, and XLA compiles each shape anew.", user_line()
+        if self.unpadded:
+            op, line = op_name(self.unpadded[0].target), where(self.unpadded[0])
+            cause = f"This call has a new shape, which cannot be padded because of {op}."
+        remedy = 'Pass new_shapes="compile" to compile each at once.'
+        if not self._has_warned:
+            fallback.report(cause, line, "It runs in PyTorch.", False, remedy)
+            self._has_warned = True
+        return self._in_torch
+
+    def _waiting_key(self, shape: Shape) -> tuple[int, ...]:
+        """The sizes that have to recur before they are compiled."""
+        return self.padding.buckets.exact_part(shape.sizes) if self.padding else shape.sizes
+
+    def _served(self) -> set[tuple[int, ...]]:
+        tables = [self.programs, *([self.padding.programs] if self.padding else [])]
+        return {self._waiting_key(Shape(*key)) for table in tables for key, _ in table.items()}
+
+    def _is_due(self, shape: Shape, values: Sequence[Any]) -> bool:
+        policy, served, key = (
+            self.builder.options.new_shapes,
+            self._served(),
+            self._waiting_key(shape),
         )
-        self._is_random = executable.is_random
-        if layout is not None:
-            kept = None if self.options.verify else self.kept_results  # it reads all in PyTorch
-            return RemoteProgram(executable, signature, layout, kept)
-        return Program(executable, signature)
+        return (
+            not served
+            or key in served
+            or policy == "compile"
+            or not self._may_wait
+            or _had_a_program.get(_tensor_shapes(values)) is not None
+            or (policy == "auto" and self._recurrence.is_due(key))
+        )
 
     @cached_property
-    def _fingerprint(self) -> str | None:
-        return fingerprint(self.segment.graph)
+    def _may_wait(self) -> bool:
+        builder = self.builder
+        return not (
+            builder.options.strict
+            or builder.contract.always_compiles
+            # PyTorch would need every weight back from the device.
+            or builder.placement is not None
+            # PyTorch would draw other random numbers from the same seed.
+            or any(draws_numbers(node) or shares_a_seed(node) for node in builder.graph.nodes)
+        )
 
-    def _warn_of_new_shape(self) -> None:
-        if not self._warned:
-            self._warned = True
-            cause = "This call has a new shape, and runs in PyTorch: XLA compiles each shape anew."
-            remedy = (
-                "Pad inputs to a few sizes (a tokenizer's pad_to_multiple_of), "
-                'or pass new_shapes="compile".'
-            )
-            warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+    def _compile(self, shape: Shape, values: Sequence[Any]) -> Program | Run:
+        builder = self.builder
+        if not self._count:
+            _had_a_program.put(_tensor_shapes(values), True)
+        self._log_compile(shape.sizes)
+        try:
+            tensors = builder.numbers.pack(values)
+            return builder.build(shape.sizes, shape.target, tensors, self.public_results)
+        except (CompileError, Unlowerable) as error:
+            if builder.options.strict:
+                raise
+            return self._around(error, shape)
 
-    def _run_in_torch(self, args: tuple[Any, ...], rejection: Unlowerable | None) -> Any:
-        counters.count("torch_calls")
-        if rejection is not None:
-            counters.count_fallbacks([rejection.op])
-        residence.fetch(*args)
-        values = self._in_torch(*args)
-        writes = self.segment.writes
-        with torch.no_grad():
-            for state, value in zip(args[self._symbol_count :], values[:writes], strict=False):
-                state.copy_(value)
-        return values[writes:]
+    def _log_compile(self, sizes: Sequence[int]) -> None:
+        why = "a new shape" if self._served() else "its first call"
+        bindings = dict(zip(self.builder.symbols, sizes, strict=True)) or ""
+        log.info(
+            "Compiling a graph of %d ops for %s %s", len(self.builder.graph.nodes), why, bindings
+        )
+
+    def _around(self, error: CompileError | Unlowerable, shape: Shape) -> Run:
+        """Leaves the op that failed to PyTorch, or the whole segment if none is to blame."""
+        graph, failed = self.builder.graph, self._support.failed
+        op = error.op or self.builder.blame(shape.sizes, shape.target)
+        is_one_op = op not in failed and any(facts(n).origin.op == op for n in graph.nodes)
+        leaving = [n for n in graph.nodes if not is_one_op or facts(n).origin.op == op]
+        if any(map(shares_a_seed, leaving)):
+            raise error  # its other half would draw another dropout mask
+        if op and is_one_op:
+            return self._without(graph, {**failed, op: error.reason})
+        first = next((node for node in graph.nodes if node.op == "call_function"), None)
+        cause = f"The graph that starts with {first and first.target} could not be compiled: "
+        outcome = "It runs in PyTorch. Please report this."
+        fallback.report(f"{cause}{error.reason}.", first and where(first), outcome, False)
+        return self._in_torch
 
     @cached_property
-    def _in_torch(self) -> Callable[..., Any]:
-        return as_module(self.segment.graph).forward
-
-
-def _as_tensor(spec: Any) -> TensorSpec:
-    is_number = isinstance(spec, ScalarSpec)
-    return TensorSpec((), (), _NUMBER_DTYPES[spec.kind], CPU) if is_number else spec
+    def _in_torch(self) -> Run:
+        forward = as_module(self.builder.graph).forward
+        return lambda *args: fallback.run_in_torch(forward, args)

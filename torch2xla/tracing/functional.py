@@ -1,30 +1,30 @@
-"""Traces a function that may write to its inputs into a functional captured graph."""
+"""Traces a function that may write to its inputs, without AOTAutograd."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch2xla._compat._torch import training
-from torch2xla.training.errors import CannotFuse
+from torch2xla.errors import UnsupportedError
+from torch2xla.graph.capture import capture
+from torch2xla.graph.editing import add_write
+from torch2xla.graph.ops import outputs, placeholders, with_roles
 
 
-@dataclass(frozen=True)
-class Traced:
-    """A captured graph that returns the new values of the inputs at `written`, then its results."""
-
-    graph: fx.Graph
-    written: tuple[int, ...]
+class ReshapedInput(UnsupportedError):
+    """A captured graph can write an input's values, and not its shape or strides."""
 
 
 def trace_functional(
-    function: Callable[..., Sequence[Any]], fakes: Sequence[Any]
-) -> tuple[fx.GraphModule, tuple[int, ...]]:
-    """The aten graph, in the form of `Traced`, and the positions written. Needs a fake mode."""
+    function: Callable[..., Sequence[Any]],
+    fakes: Sequence[Any],
+    edit: Callable[[fx.GraphModule], None] | None = None,
+) -> fx.Graph:
+    """The captured graph. `edit` sees it while it still has fake tensors. Needs a fake mode."""
     written: list[int] = []
 
     def functional(*inputs: Any) -> list[Any]:
@@ -32,10 +32,18 @@ def trace_functional(
         results = function(*wrapped)
         tensors = [(i, value) for i, value in enumerate(wrapped) if isinstance(value, Tensor)]
         if any(training.was_reshaped(tensor) for _, tensor in tensors):
-            raise CannotFuse("it changes the shape or strides of an input in place")
+            raise ReshapedInput("it changes the shape or strides of an input in place")
         written.extend(i for i, tensor in tensors if training.was_written(tensor))
         return list(map(training.from_fun, [*(wrapped[i] for i in written), *results]))
 
     with training.functional_tracing():
         module = make_fx(functional)(*fakes)
-    return module, tuple(written)
+    if edit is not None:
+        edit(module)
+    graph = capture(module)
+    inputs, values, end = placeholders(graph), outputs(graph), graph.output_node()
+    with graph.inserting_before(end):
+        for position, value in zip(written, values, strict=False):
+            add_write(inputs[position], value)
+    end.args = (tuple(values[len(written) :]),)
+    return with_roles(graph)

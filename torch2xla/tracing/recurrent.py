@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla._compat._torch import transforms_active
+from torch2xla._compat._torch import has_tangent, transforms_active
 
 
 def _layer_in_torch(
@@ -94,8 +94,9 @@ def _stack_of_layers(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     hidden = hidden if cell == "lstm" else [hidden]
-    # A custom op has no rule for torch.func's transforms, and none for autocast.
+    # A custom op has no rule for torch.func's transforms, for tangents or for autocast.
     plain = transforms_active() or torch.is_autocast_enabled(x.device.type)
+    plain = plain or has_tangent([x, *hidden, *weights])
     run_layer: Callable[..., list[Tensor]] = _layer_in_torch if plain else rnn_layer
     directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)

@@ -13,14 +13,12 @@ import torch
 from torch import Tensor, fx
 
 from torch2xla._compat import _torch
-from torch2xla.graph.capture import capture
-from torch2xla.graph.ops import placeholders
+from torch2xla.graph.editing import add_input, add_write
+from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
-from torch2xla.tracing.functional import Traced, trace_functional
+from torch2xla.tracing.functional import trace_functional
 from torch2xla.training.loss import LossGraph
 from torch2xla.training.rehearsal import Update
-
-aten = torch.ops.aten
 
 Grads = dict[int, fx.Node]
 
@@ -30,9 +28,9 @@ class Assembly:
 
     def __init__(self, loss: LossGraph, loss_inputs: Sequence[Any], others: Sequence[Any]) -> None:
         self.graph = graph = fx.Graph()
-        self._templates: dict[Hashable, Traced] = {}
+        self._templates: dict[Hashable, fx.Graph] = {}
         self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-        nodes = [graph.node_copy(node) for node in placeholders(loss.traced.graph)]
+        nodes = [graph.node_copy(node) for node in placeholders(loss.graph)]
         nodes += [self._placeholder(i, value) for i, value in enumerate(others)]
         pairs = list(zip([*loss_inputs, *others], nodes, strict=True))
         self._inputs = {id(value): node for value, node in pairs if isinstance(value, Tensor)}
@@ -40,7 +38,7 @@ class Assembly:
         # The latest value of each node that has been written in place.
         self._latest: dict[fx.Node, fx.Node] = {}
 
-        results = self._inline(loss.traced, nodes[: len(loss_inputs)], {})
+        results = self._inline(loss.graph, nodes[: len(loss_inputs)], {})
         count = len(results) - len(loss.differentiated)
         self.outputs: list[Any] = results[:count]
         differentiated = (id(loss_inputs[i]) for i in loss.differentiated)
@@ -94,25 +92,19 @@ class Assembly:
     def finish(self) -> fx.Graph:
         for target, value in self._latest.items():
             if target.op == "placeholder":
-                self.graph.call_function(aten.copy_.default, (target, value)).meta.update(
-                    target.meta
-                )
+                add_write(target, value)
         self.graph.output(tuple(self.outputs))
         for node in reversed(list(self.graph.nodes)):
             # Checks give no value, and must stay.
             is_value = spec_of(node) is not None and spec_of(node) != ()
             if is_value and node.op != "placeholder" and not node.users and not node.is_impure():
                 self.graph.erase_node(node)
-        return self.graph
-
-    def written(self) -> set[int]:
-        return {key for key, node in self._inputs.items() if node in self._latest}
+        return with_roles(self.graph)
 
     def _placeholder(self, position: int, value: Any) -> fx.Node:
-        node = self.graph.placeholder(f"update_{position}")
         number = ScalarSpec(float, sympy.Symbol(f"number{position}", real=True))
-        node.meta["spec"] = describe(value) if isinstance(value, Tensor) else number
-        return node
+        spec = describe(value) if isinstance(value, Tensor) else number
+        return add_input(self.graph, f"update_{position}", spec=spec)
 
     def _call(
         self,
@@ -126,23 +118,25 @@ class Assembly:
         key = (name, *specs)
         if key not in self._templates:
             with _torch.neutral_dispatch(), self._fake_mode:
-                module, written = trace_functional(function, [spec.empty() for spec in specs])
-            self._templates[key] = Traced(capture(module), written)
+                self._templates[key] = trace_functional(function, [s.empty() for s in specs])
         return self._inline(self._templates[key], nodes, marks or {})
 
     def _inline(
-        self, traced: Traced, nodes: Sequence[fx.Node], marks: dict[float, fx.Node]
+        self, traced: fx.Graph, nodes: Sequence[fx.Node], marks: dict[float, fx.Node]
     ) -> list[Any]:
         latest = [self._latest.get(node, node) for node in nodes]
-        copies: dict[fx.Node, Any] = dict(zip(placeholders(traced.graph), latest, strict=True))
-        results: Any = self.graph.graph_copy(traced.graph, copies)
+        copies: dict[fx.Node, Any] = dict(zip(placeholders(traced), latest, strict=True))
+        results: Any = self.graph.graph_copy(traced, copies)
         if marks:
             for copy in _calls_in(copies):
                 copy.args, copy.kwargs = fx.node.map_aggregate(  # type: ignore[misc]
                     (copy.args, copy.kwargs), lambda v: marks.get(v, v) if type(v) is float else v
                 )
-        self._latest.update(zip((nodes[i] for i in traced.written), results, strict=False))
-        return list(results[len(traced.written) :])
+        inputs = dict(zip(placeholders(traced), nodes, strict=True))
+        for write in filter(is_write, traced.nodes):
+            self._latest[inputs[write.args[0]]] = copies[write].args[1]
+            self.graph.erase_node(copies[write])
+        return list(results)
 
 
 def _calls_in(copies: dict[fx.Node, Any]) -> Iterator[fx.Node]:

@@ -36,6 +36,7 @@ class Residency:
         self.placement = placement
         self._model, self._optimizer, self._options = model, optimizer, options
         self._ours: set[int] = set()
+        self._pads_batches = False
         self._declare()
         if placement.spans_processes:
             _check_same_everywhere(model)
@@ -48,7 +49,12 @@ class Residency:
         if self.placement.spans_processes:
             arguments = pytree.tree_map_only(Tensor, self._joined, _plain(arguments))
         leaves = pytree.tree_leaves(_plain(arguments))
-        rules.check_batch(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
+        if not self._pads_batches:
+            rules.check_batch(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
+        # Dynamo traces the first batch at its own size, and makes that symbolic once it changes.
+        self._pads_batches = (
+            self._options.new_shapes == "auto" and not self.placement.spans_processes
+        )
         return arguments
 
     def keep(self, loss_inputs: Sequence[Any], state: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -58,10 +64,6 @@ class Residency:
             if is_weight and not residence.residents(value):
                 self._declare()  # its memory, or the model, has been replaced
                 residence.enrol(value, "weight")
-            for resident in residence.residents(value).values() if is_weight else ():
-                if resident.awaits_update:
-                    resident.release()
-                    resident.awaits_update = False
         for tensor, param in state:
             owner = residence.enrol(param, "weight")
             resident = residence.enrol(tensor, "weight")

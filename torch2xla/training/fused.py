@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +12,11 @@ from torch import Tensor
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
 from torch2xla.backend import build_graph
-from torch2xla.options import Options
+from torch2xla.bounded import BoundedTable
+from torch2xla.options import Contract, Options
+from torch2xla.runtime.overlap import OverlapError
 from torch2xla.runtime.weights import residence
+from torch2xla.tracing.direct import Run
 from torch2xla.training.assembly import Assembly
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
@@ -22,18 +24,16 @@ from torch2xla.training.loss import LossGraph, check_trains_something
 from torch2xla.training.progress import Progress
 from torch2xla.training.rehearsal import Update, rehearse
 
-MAX_GRAPHS = 64
-
 
 class FusedStep:
     def __init__(self, progress: Progress, options: Options, residency: Residency | None) -> None:
         self.progress, self.options = progress, options
         self._residency = residency
-        self.graphs: OrderedDict[Hashable, Callable[[list[Any]], Any]] = OrderedDict()
+        self.graphs: BoundedTable[Hashable, Run] = BoundedTable()
 
     def __call__(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
         """Takes the step, and gives the outputs of Dynamo's graph."""
-        with _torch.no_torch_function(), torch.no_grad(), training.no_autocast():
+        with _torch.no_torch_function(), torch.no_grad(), _torch.no_autocast():
             return self._run(loss, loss_inputs)
 
     def _run(self, loss: LossGraph, loss_inputs: Sequence[Any]) -> Sequence[Any]:
@@ -70,15 +70,15 @@ class FusedStep:
                 assembly.clip(trained, progress.max_grad_norm)
             for update, tensors in zip(updates, inputs, strict=True):
                 assembly.update(update, tensors)
-            _refuse_overlaps([*loss_inputs, *others], assembly.written())
-            graph = self.graphs[key] = build_graph(assembly.finish(), self.options)
-            if len(self.graphs) > MAX_GRAPHS:
-                self.graphs.popitem(last=False)
-        self.graphs.move_to_end(key)
+            contract = Contract(always_compiles=True)
+            graph = self.graphs.put(key, build_graph(assembly.finish(), self.options, contract))
 
-        if residence.ahead and (self._residency is None or self.options.verify):
+        if self._residency is None or self.options.verify:
             residence.fetch(*loss_inputs, *others)
-        results = graph([*loss_inputs, *others])
+        try:
+            results = graph([*loss_inputs, *others])
+        except OverlapError:
+            raise CannotFuse("it updates a tensor that shares its memory with another") from None
         count = len(results) - is_last - sum(len(u.units) * len(u.tape.outputs) for u in updates)
         rest = iter(results[count:])
         grad_norm = next(rest, None)
@@ -118,19 +118,3 @@ def _signature(update: Update, order: dict[int, int]) -> Hashable:
         source.position if source.kind == "grad" else None for source in update.sources
     )
     return update.tape, gradients, tuple(order[id(p)] for unit in update.units for p in unit)
-
-
-def _refuse_overlaps(inputs: Sequence[Any], written: set[int]) -> None:
-    """In a functional graph, a write to one input is not seen through another."""
-    spans = sorted(
-        (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, id(t) in written)
-        for t in inputs
-        if isinstance(t, Tensor) and t.layout == torch.strided and t.numel()
-    )
-    for _, on_device in itertools.groupby(spans, key=lambda span: span[0]):
-        end_of_any = end_of_written = 0
-        for _, start, end, is_written in on_device:
-            if start < (end_of_any if is_written else end_of_written):
-                raise CannotFuse("it updates a tensor that shares its memory with another")
-            end_of_any = max(end_of_any, end)
-            end_of_written = max(end_of_written, end * is_written)

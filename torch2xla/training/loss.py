@@ -10,24 +10,24 @@ import inspect
 from collections.abc import Callable, Sequence, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
+from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
-from torch2xla.cache.folder import DiskCache
-from torch2xla.cache.key import key_for
+from torch2xla.backend import compile_dynamo_graph
+from torch2xla.cache.traces import TraceCache
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
-from torch2xla.graph import serialize
-from torch2xla.graph.capture import capture
 from torch2xla.graph.ops import outputs
-from torch2xla.options import Options
+from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
-from torch2xla.tracing.functional import Traced, trace_functional
+from torch2xla.tracing.functional import trace_functional
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
 
@@ -39,7 +39,7 @@ class BadLoss(Error, ValueError):
 @dataclass(frozen=True, eq=False)
 class LossGraph:
     # Its results are the outputs of Dynamo's graph, then a gradient for each of `differentiated`.
-    traced: Traced
+    graph: fx.Graph
     # The positions of the inputs that the loss depends on.
     differentiated: tuple[int, ...]
 
@@ -59,7 +59,9 @@ def whole_loss(settings: Settings) -> Callable[..., Any]:
 
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
     """The same function on the ordinary backend, which leaves the backward pass to autograd."""
-    return Entry(_call, settings)
+    return Entry(
+        _call, settings, partial(compile_dynamo_graph, contract=Contract(always_compiles=True))
+    )
 
 
 def loss_of(result: Any) -> Any:
@@ -116,16 +118,10 @@ def _backend(
         raise CannotFuse("an embedding has sparse gradients")
     keep_ops_whole(module)
     fake_mode, fakes = training.backend_fakes(examples)
-    disk = DiskCache.open(options)
-    key = disk and key_for("loss", module, fakes)
-    if disk and key and (entry := disk.load(key)):
-        graph = LossGraph(Traced(serialize.loads(entry[0]), entry[1]), entry[2])
-    else:
+    cache = TraceCache(options, module, examples, "loss")
+    if (graph := cache.load()) is None:
         position = outputs(module.graph).index(marks[0])
-        graph = _differentiate(module, position, fake_mode, fakes)
-        if disk and key:
-            traced = graph.traced
-            disk.store(key, (serialize.dumps(traced.graph), traced.written, graph.differentiated))
+        cache.store(graph := _differentiate(module, position, fake_mode, fakes))
     return lambda *inputs: current_runner.get()(graph, inputs)
 
 
@@ -139,7 +135,7 @@ def _differentiate(
         with fx.traceback.preserve_node_meta():
             results = PropagateUnbackedSymInts(module).run(*inputs)
         wanted = [i for i, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
-        with training.no_autocast():
+        with _torch.no_autocast():
             grads = torch.autograd.grad(
                 results[loss_position], [inputs[i] for i in wanted], allow_unused=True
             )
@@ -147,11 +143,13 @@ def _differentiate(
         differentiated.extend(found)
         return [*results, *found.values()]
 
-    with fake_mode, torch.enable_grad():
-        joint, written = trace_functional(forward_and_backward, fakes)
+    def keep_floats_in_tensors(joint: fx.GraphModule) -> None:
         joint.graph.eliminate_dead_code()
         training.floats_to_tensors(joint, fake_mode)
-    return LossGraph(Traced(capture(joint), written), tuple(differentiated))
+
+    with training.with_constants(fake_mode), torch.enable_grad():
+        graph = trace_functional(forward_and_backward, fakes, keep_floats_in_tensors)
+    return LossGraph(graph, tuple(differentiated))
 
 
 def _has_sparse_gradient(node: fx.Node) -> bool:

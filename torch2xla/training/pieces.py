@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla._compat._torch import pytree, training
-from torch2xla.runtime.devices.forks import Commit
+from torch2xla._compat import _torch
+from torch2xla._compat._torch import pytree
+from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.weights import residence
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
 from torch2xla.training.progress import Progress
@@ -31,7 +32,7 @@ def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress:
                 for buffer, before in buffers:
                     buffer.copy_(before)
             raise
-        with torch.no_grad(), training.no_autocast(), Commit() as commit:
+        with torch.no_grad(), _torch.no_autocast(), Commit() as commit:
             commit.begin()
             _update(params, progress)
     finally:
@@ -44,7 +45,7 @@ def _backward(loss: Any, progress: Progress) -> None:
     check_loss(loss)
     params = [param for param in progress.parameters().values() if param.requires_grad]
     check_trains_something(params)
-    with training.no_autocast():
+    with _torch.no_autocast():
         (loss / progress.accumulate).backward(inputs=params)
     check_trains_something([param for param in params if param.grad is not None])
 

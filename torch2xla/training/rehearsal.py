@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, optim
 
 from torch2xla._compat._torch import pytree, training
-from torch2xla.errors import Error
-from torch2xla.lowering.walker import summary
+from torch2xla.errors import Error, summary
 from torch2xla.training.errors import UntraceableOptimizer
-from torch2xla.training.tape import CannotRecord, Layout, Recorder, Source, Standin, Tape
+from torch2xla.training.tape import CannotRecord, Geometry, Recorder, Source, Standin, Tape
 
 # These treat each parameter alone and never look at its shape, so one rehearsal serves many.
 _ELEMENTWISE = {
@@ -167,7 +166,7 @@ def _double_of(
     for group, members in groups:
         first = len(standins)
         for index, param in enumerate(members, first):
-            layout = Layout.of(param)
+            layout = Geometry.of(param)
             standin = Standin(layout, Source("param", index)).requires_grad_(param.requires_grad)
             standins.append(standin)
             if id(param) in with_gradient:
@@ -192,7 +191,7 @@ def _state_before(index: int, key: Any, value: Any) -> Any:
         return pytree.tree_map_only(Tensor, Tensor.clone, value)
     if key in _COUNTERS and _is_counter(value):
         return value.to("cpu", copy=True)
-    return Standin(Layout.of(value), Source("state", index, key))
+    return Standin(Geometry.of(value), Source("state", index, key))
 
 
 def _state_after(state: dict[Any, Any], recorder: Recorder, outputs: list[Standin]) -> Any:

@@ -17,9 +17,10 @@ from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, exp
 from torch2xla.frontend.settings import Settings
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
-from torch2xla.runtime.devices.forks import Commit
+from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.sync import FetchHook
 from torch2xla.runtime.weights.declaring import placement_of
+from torch2xla.tracing.functional import ReshapedInput
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
@@ -53,7 +54,7 @@ def train_step(
         _require("max_grad_norm", max_grad_norm, is_bound, "a positive number, or None")
         max_grad_norm = float(max_grad_norm)
     inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
-    settings = replace(inherited, given={**inherited.given, **options, "new_shapes": "compile"})
+    settings = replace(inherited, given={**inherited.given, **options})
     frozen = settings.options.freeze
     _require("freeze", frozen, not frozen, "freeze=False, since training changes the weights")
     check_optimizer(optimizer)
@@ -102,7 +103,7 @@ class TrainStep:
             if reason is None:
                 try:
                     return self._call_fused(call)
-                except CannotFuse as error:
+                except (CannotFuse, ReshapedInput) as error:
                     reason = str(error)
                 except training.GRAPH_BREAKS as error:
                     reason, is_graph_break = _describe_break(error), True

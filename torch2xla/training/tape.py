@@ -25,14 +25,14 @@ class CannotRecord(Exception):
     pass
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
+    def of(cls, tensor: Tensor) -> Geometry:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
@@ -74,7 +74,7 @@ class Tape(NamedTuple):
 
 
 class Standin(Tensor):
-    layout_: Layout
+    layout_: Geometry
     source: Source | None
     # Inputs are numbered as they are first used.
     ref: Ref | None
@@ -82,7 +82,7 @@ class Standin(Tensor):
     __torch_function__ = training.no_torch_function_override  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, layout: Layout, source: Source | None = None) -> Any:
+    def __new__(cls: Any, layout: Geometry, source: Source | None = None) -> Any:
         self = training.make_wrapper_subclass(
             cls, layout.shape, layout.stride, dtype=layout.dtype, device=layout.device
         )
@@ -92,6 +92,17 @@ class Standin(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise CannotRecord("it keeps a tensor outside its per-parameter state")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        # torch would read a 0-d mask's value, and one tape serves parameters of every rank.
+        is_mask = isinstance(index, Tensor) and (index.dtype, index.shape) == (
+            torch.bool,
+            self.shape,
+        )
+        if is_mask and getattr(value, "ndim", 0) == 0:
+            self.masked_fill_(index, value)
+        else:
+            super().__setitem__(index, value)
 
     # Assigning to .data reaches no op, so it would go unrecorded.
     data = property(Tensor.detach, lambda self, value: self.detach().copy_(value))  # type: ignore[assignment]
@@ -130,7 +141,7 @@ class Recorder(training.TorchDispatchMode):
         for target in targets:
             for tensor in target if isinstance(target, list) else [target]:
                 if not isinstance(tensor, Standin):
-                    standin = Standin(Layout.of(tensor), Source("tensor", detail=tensor))
+                    standin = Standin(Geometry.of(tensor), Source("tensor", detail=tensor))
                     self._taken_over.setdefault(_memory_of(tensor), (tensor, standin))
         self._calls.append((op, *_map_call(lambda value: self._record(op, value), args, kwargs)))
         if targets:
@@ -153,7 +164,7 @@ class Recorder(training.TorchDispatchMode):
             return self.ref(value)
         if isinstance(value, Tensor):
             if (found := self._taken_over.get(_memory_of(value))) is None:
-                return self.ref(Standin(Layout.of(value), Source("tensor", detail=value.clone())))
+                return self.ref(Standin(Geometry.of(value), Source("tensor", detail=value.clone())))
             if found[0] is not value:
                 raise CannotRecord("it writes through a view of a tensor of its own")
             return self.ref(found[1])
@@ -171,7 +182,7 @@ class Recorder(training.TorchDispatchMode):
         return any(_memory_of(tensor) in self._taken_over for tensor in tensors)
 
     def _standins(self, layouts: Any) -> Any:
-        if not isinstance(layouts, Layout):
+        if not isinstance(layouts, Geometry):
             return type(layouts)(map(self._standins, layouts))
         standin = Standin(layouts)
         standin.ref = Ref("result", self._results)
@@ -192,7 +203,7 @@ def _map_call(fn: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, An
 
 def _described(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.layout_ if isinstance(value, Standin) else Layout.of(value)
+        return value.layout_ if isinstance(value, Standin) else Geometry.of(value)
     # Not a whole number, which the cache would take for an int.
     return 0.5 if isinstance(value, float) else value
 
@@ -213,7 +224,7 @@ def _result_layouts(op: Any, args: Any, kwargs: Any) -> Any:
     devices = [options["device"]] if options.get("device") else []
 
     def on_meta(value: Any) -> Any:
-        if isinstance(value, Layout):
+        if isinstance(value, Geometry):
             if not options.get("device"):
                 devices.append(value.device)
             return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
@@ -225,4 +236,4 @@ def _result_layouts(op: Any, args: Any, kwargs: Any) -> Any:
     device = max(devices, key=lambda device: device.type != "cpu")
     if not all(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result)):
         raise CannotRecord(f"it calls {op}, which does not give tensors")
-    return pytree.tree_map_only(Tensor, lambda t: Layout.of(t)._replace(device=device), result)
+    return pytree.tree_map_only(Tensor, lambda t: Geometry.of(t)._replace(device=device), result)

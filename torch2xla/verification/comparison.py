@@ -41,6 +41,11 @@ class Difference:
         )
 
 
+def same_random_state() -> Any:
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(devices=cards)
+
+
 def tolerance(dtype: torch.dtype, device: torch.device) -> float:
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0

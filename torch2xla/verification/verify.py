@@ -7,7 +7,6 @@ random draws do not matter. The whole program is then compared too, for faults b
 from __future__ import annotations
 
 import operator
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -17,25 +16,29 @@ from torch import Tensor, fx
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import pytree
+from torch2xla.bounded import BoundedTable
 from torch2xla.converters import TABLE
-from torch2xla.diagnostics.untouched import same_random_state
 from torch2xla.errors import Error, explain
+from torch2xla.graph.facts import Role, facts, note
 from torch2xla.graph.ops import (
     as_result,
     draws_numbers,
+    inputs_with,
     is_getitem,
     op_name,
     outputs,
     placeholders,
     where,
-    written_inputs,
+    with_roles,
 )
 from torch2xla.graph.spec import TensorSpec, describe, map_specs, spec_of, tensor_specs
 from torch2xla.lowering.support import why_unsupported
 from torch2xla.options import Options
 from torch2xla.runtime.compiled_graph import CompiledGraph
-from torch2xla.runtime.devices.discovery import home_device, target_for
+from torch2xla.runtime.devices.discovery import home_device
+from torch2xla.runtime.devices.placement import target_for
 from torch2xla.verification import comparison, reproduction
+from torch2xla.verification.comparison import same_random_state
 
 # For ops with several right answers, the results that have only one.
 _UNIQUE_RESULTS = {
@@ -52,9 +55,8 @@ _UNIQUE_RESULTS = {
     "aten.topk": (0,),
 }
 _UNINITIALISED = ("aten.empty", "aten.new_empty")
-_MAX_SINGLE_OPS = 1024
 
-_single_ops: OrderedDict[str, CompiledGraph | None] = OrderedDict()
+_single_ops: BoundedTable[str, CompiledGraph | None] = BoundedTable(1024)
 
 
 class VerificationError(Error):
@@ -69,11 +71,11 @@ class VerificationError(Error):
 class VerifiedGraph:
     """Called as a CompiledGraph is, and gives that graph's own results and writes."""
 
-    def __init__(self, graph: fx.Graph, options: Options, compiled: Callable[..., Any]) -> None:
-        self.graph, self.options, self.compiled = graph, options, compiled
-        self._boxed_call = True
-        self._written = written_inputs(graph)
-        self._has_one_answer = not options.repeats and not any(map(_is_ambiguous, graph.nodes))
+    def __init__(self, compiled: CompiledGraph) -> None:
+        self.graph, self.options, self.compiled = compiled.graph, compiled.options, compiled
+        self._written = inputs_with(self.graph, Role.STATE)
+        is_ambiguous = any(map(_is_ambiguous, self.graph.nodes))
+        self._has_one_answer = not compiled.contract.repeats and not is_ambiguous
 
     def __call__(self, inputs: list[Any]) -> Any:
         if _torch.observing_mode_active():
@@ -117,19 +119,17 @@ class VerifiedGraph:
     def _single_op(self, node: fx.Node, values: Any, result: Any) -> CompiledGraph | None:
         """The op alone on XLA, or None if it runs in PyTorch anyway."""
         graph, op = _alone(node, values, result)
-        call = fx.node.map_arg((op.args, op.kwargs), lambda n: id(n.meta.get("value")))
+        call = fx.node.map_arg((op.args, op.kwargs), lambda n: id(facts(n).constant))
         specs = [spec_of(n) for n in graph.nodes]
         xla_options, wiring = self.options.xla_options, [n.name for n in op.all_input_nodes]
         key = repr((op.target, call, str(op.args), wiring, specs, xla_options, TABLE.generation))
-        if key in _single_ops and not graph.find_nodes(op="get_attr"):
-            return _single_ops[key]
-        compiled = None
-        if not why_unsupported(op, {}, target_for(home_device(tensor_specs(specs)))):
-            compiled = CompiledGraph(graph, Options(cache_dir=False, xla_options=xla_options))
-        _single_ops[key] = compiled
-        if len(_single_ops) > _MAX_SINGLE_OPS:
-            _single_ops.popitem(last=False)
-        return compiled
+
+        def make() -> CompiledGraph | None:
+            if why_unsupported(op, {}, target_for(home_device(tensor_specs(specs)))):
+                return None
+            return CompiledGraph(graph, Options(cache_dir=False, xla_options=xla_options))
+
+        return make() if graph.find_nodes(op="get_attr") else _single_ops.obtain(key, make)
 
     def _check_whole(
         self, before: list[Any], live: list[Any], results: list[Any], expected: list[Any]
@@ -177,7 +177,7 @@ def _ends(graph: fx.Graph) -> list[Any]:
     """What the graph returns, then the new value of each input that it writes."""
     inputs = placeholders(graph)
     copies = {n.args[0]: n.args[1] for n in graph.find_nodes(op="call_function", target=_COPY)}
-    return [*outputs(graph), *(copies.get(inputs[i]) for i in written_inputs(graph))]
+    return [*outputs(graph), *(copies.get(inputs[i]) for i in inputs_with(graph, Role.STATE))]
 
 
 _COPY = torch.ops.aten.copy_.default
@@ -190,7 +190,7 @@ def _run_in_torch(graph: fx.Graph, inputs: Sequence[Any], after_op: Any) -> list
     last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
     for node in graph.nodes:
         if node.op == "get_attr":
-            values[node] = node.meta["value"]
+            values[node] = facts(node).constant
         elif node.op == "call_function" and not _torch.is_mutable(node.target):
             result = _call(node, values)
             values[node] = result if is_getitem(node) else after_op(node, values, result)
@@ -229,8 +229,7 @@ def _alone(node: fx.Node, values: dict[fx.Node, Any], result: Any) -> tuple[fx.G
     graph = fx.Graph()
 
     def add(new: fx.Node, spec: Any) -> fx.Node:
-        new.meta["spec"] = spec
-        return new
+        return note(new, spec=spec)
 
     def declare(index: int, source: fx.Node) -> Any:
         if isinstance(values[source], Tensor):
@@ -254,13 +253,13 @@ def _alone(node: fx.Node, values: dict[fx.Node, Any], result: Any) -> tuple[fx.G
         else:
             ends.append(None)
     graph.output(tuple(ends))
-    return graph, op
+    return with_roles(graph), op
 
 
 def _mismatch(
     node: fx.Node, op: str | None, difference: comparison.Difference, script: str | None
 ) -> VerificationError:
-    module = node.meta.get("module_path") or ""
+    module = facts(node).origin.module_path
     subject = f"{op_name(node.target)}{f' in {module}' if module else ''}"
     if op is None:
         cause = (

@@ -7,43 +7,36 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import config as dynamo_config
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import cached_backends, skip_code
 from torch._dynamo.exc import ShortenTraceback
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch import config as aot_config
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import default_partition
-from torch._inductor.output_code import OutputCode
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from torch2xla import _environment
-
 __all__ = [
     "FakeTensorMode",
+    "FloorDiv",
     "HigherOrderOperator",
     "OpOverload",
-    "OutputCode",
-    "SerializableAOTDispatchCompiler",
+    "OpOverloadPacket",
     "ShortenTraceback",
-    "aot_autograd",
     "decomposition_table",
-    "default_partition",
     "dynamo_config",
     "no_python_dispatcher",
     "pytree",
@@ -67,6 +60,9 @@ assert_on_device = torch._assert_async
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 no_dispatch_modes = _python_dispatch._disable_current_modes
 transforms_active = torch._C._are_functorch_transforms_active
+no_autocast = torch._C._DisableAutocast
+# Unlike data_ptr(), this does not count as asking to write.
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
 
@@ -85,8 +81,22 @@ def schema_arguments(op: OpOverload) -> tuple[Argument, ...]:
     )
 
 
+# Their results share their input's memory, though their schemas hide that from autograd.
+_UNDECLARED_VIEWS = {
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+}
+
+
 def is_view(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op.is_view
+    return isinstance(op, OpOverload) and (op.is_view or op in _UNDECLARED_VIEWS)
+
+
+def is_fixed_op(target: Any) -> bool:
+    """False for an op of another namespace, whose meaning the user's code defines."""
+    namespace = getattr(target, "namespace", None) or getattr(target, "_qualified_op_name", "aten")
+    return namespace.split("::")[0] in ("aten", "prims", "higher_order")
 
 
 def is_mutable(op: Any) -> bool:
@@ -146,27 +156,53 @@ def neutral_dispatch() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def aot_cache(folder: Path, tag: str) -> Iterator[None]:
-    """Has AOTAutograd keep whole results in `folder`, the backward graph included."""
-    with (
-        _environment.variable("TORCHINDUCTOR_CACHE_DIR", str(folder)),
-        aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-    ):
-        yield
+def input_position(placeholder: torch.fx.Node) -> int | None:
+    """Which of a Dynamo graph's inputs this input of AOTAutograd's graph is."""
+    description = placeholder.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
 
 
-def adds_nothing_at_run_time(input_count: int, graph: torch.fx.Graph) -> bool:
-    """Inside AOTAutograd's inference compiler: whether its wrappers would only call the graph."""
-    meta: Any = torch._guards.TracingContext.get().fw_metadata
-    return len(graph.find_nodes(op="placeholder")) == input_count and not (
-        meta.num_outputs_aliased
-        or meta.num_mutated_inp_runtime_indices
-        or meta.num_intermediate_bases
-        or meta.tokens
-        or meta.grad_enabled_mutation is not None
+def has_tangent(values: Iterable[Any]) -> bool:
+    """Whether forward-mode differentiation is following one of the values."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(v, torch.Tensor) and forward_ad.unpack_dual(v).tangent is not None
+        for v in values
     )
+
+
+def times_compiled(is_counted: Callable[[Mapping[str, Any]], bool]) -> int:
+    """How many calls of torch.compile had such options. Dynamo gives them all the same graphs."""
+    options = (getattr(b, "kwargs", {}).get("options") for b in list(cached_backends.values()))
+    return sum(isinstance(given, Mapping) and is_counted(given) for given in options)
+
+
+def compiled_count() -> int:
+    return len(cached_backends)
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def is_watched(storage: torch.UntypedStorage) -> bool:
+    # NumPy marks memory as not resizable, and one of its arrays can write without asking.
+    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
+        return False
+    return torch._C._is_cow_tensor(bytes_of(storage))  # type: ignore[attr-defined]
+
+
+def watch_for_writes(storage: torch.UntypedStorage) -> bool:
+    """Makes `is_watched` true until something asks for the storage's memory in order to write.
+
+    The storage becomes copy-on-write, with nobody to share it with, so nothing is ever copied.
+    Memory that torch did not allocate cannot be watched.
+    """
+    try:
+        with neutral_dispatch():
+            torch._lazy_clone(bytes_of(storage))
+    except RuntimeError:
+        return False
+    return True
 
 
 def source_name(placeholder: torch.fx.Node) -> str:

@@ -25,7 +25,6 @@ __all__ = ["TorchDispatchMode", "from_fun", "to_fun"]
 
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit)
 
-no_autocast = torch._C._DisableAutocast
 no_torch_function_override = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 copy_each = torch._foreach_copy_
@@ -88,6 +87,17 @@ def backend_fakes(examples: Sequence[Any]) -> tuple[Any, list[Any]]:
         return mode.from_tensor(value, symbolic_context=sizes, source=source, trace=sizes is None)
 
     return mode, list(map(fake, examples))
+
+
+@contextmanager
+def with_constants(fake_mode: Any) -> Iterator[None]:
+    """Enters the mode, which then takes the real tensors that a Dynamo graph holds too."""
+    allowed, fake_mode.allow_non_fake_inputs = fake_mode.allow_non_fake_inputs, True
+    try:
+        with fake_mode:
+            yield
+    finally:
+        fake_mode.allow_non_fake_inputs = allowed
 
 
 def floats_to_tensors(module: fx.GraphModule, fake_mode: Any) -> None:

@@ -1,8 +1,9 @@
-"""Calls an Executable on a device that torch cannot see, or on a mesh."""
+"""Tensors whose values go to a device that torch cannot see, or to a mesh."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,25 +11,21 @@ from jax import Array
 from jax.sharding import Sharding
 from torch import Tensor
 
-from torch2xla import counters
 from torch2xla._compat import _torch
-from torch2xla.converters.context import NO_FAILURE
-from torch2xla.errors import Error, explain, user_line
+from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
-from torch2xla.lowering.walker import summary
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 from torch2xla.runtime.devices import transfer
-from torch2xla.runtime.devices.forks import Commit
 from torch2xla.runtime.devices.placement import Placement
-from torch2xla.runtime.executable import Executable, Layout, Signature
+from torch2xla.runtime.signature import Shardings, Signature
 from torch2xla.runtime.weights import residence
 from torch2xla.runtime.weights.residence import Resident
 
 
-def lay_out(placement: Placement, signature: Signature, tensors: Sequence[Tensor]) -> Layout:
+def lay_out(placement: Placement, signature: Signature, tensors: Sequence[Tensor]) -> Shardings:
     """Decides how each input is split, by what the first call's tensors are."""
     pairs = zip(tensors, signature.inputs, strict=True)
-    return Layout(placement, tuple(_sharding(placement, t, spec) for t, spec in pairs))
+    return Shardings(placement, tuple(_sharding(placement, t, spec) for t, spec in pairs))
 
 
 def _sharding(placement: Placement, tensor: Tensor, spec: TensorSpec) -> Sharding:
@@ -62,49 +59,29 @@ def _resident(tensor: Tensor, order: Sequence[int]) -> Resident | None:
     return None
 
 
-class RemoteProgram:
-    def __init__(
-        self,
-        executable: Executable,
-        signature: Signature,
-        layout: Layout,
-        kept: Container[int] | None,
-    ) -> None:
+class RemoteCrossing:
+    lock, reuses_seed = residence.lock, True
+
+    def __init__(self, signature: Signature, shardings: Shardings, kept: Container[int] | None):
         """The results at `kept` stay on the device, behind tensors that are not filled in.
 
         With None, every result and every write comes back at once.
         """
-        self.executable, self.signature, self.layout = executable, signature, layout
+        self.signature, self._shardings = signature, shardings
         self._orders = [spec.dim_order for spec in signature.inputs]
         self._kept = [
             i in (kept or ()) and is_dense(spec) for i, spec in enumerate(signature.results)
         ]
         self._may_run_ahead = kept is not None
-        self._fixed_seed: Array | None = None
+        self._residents: list[Resident | None] = []
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        writes = self.signature.writes
-        with residence.lock, Commit() as commit, torch.no_grad():
-            residents = list(map(_resident, tensors, self._orders))
-            arrays = [
-                self._array(i, *pair) for i, pair in enumerate(zip(tensors, residents, strict=True))
-            ]
-            arrays.append(self._seed())
-            if self.executable.precheck is not None:
-                self._raise_for(self.executable.precheck(*arrays))
-            commit.begin()
-            outputs = self._run(arrays, residents)
-            if self.executable.checks and self.executable.precheck is None:
-                self._raise_for(outputs[-1])
-            for i in range(writes):
-                self._commit(tensors[i], self._orders[i], residents[i], outputs[i])
-            # Such a hook would read a saved activation in PyTorch.
-            may_keep = not _torch.saved_tensor_hooks_active()
-            results = zip(self.signature.results, outputs[writes:], self._kept, strict=False)
-            return [_result(spec, array, kept and may_keep) for spec, array, kept in results]
+    @torch.no_grad()
+    def arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
+        self._residents = list(map(_resident, tensors, self._orders))
+        return list(map(self._array, range(len(tensors)), tensors, self._residents))
 
     def _array(self, position: int, tensor: Tensor, resident: Resident | None) -> Array:
-        sharding = self.layout.inputs[position]
+        sharding = self._shardings.inputs[position]
         array = None if resident is None else resident.current(tensor)
         if resident is not None and array is not None:
             if array.sharding == sharding or array.sharding.is_equivalent_to(sharding, array.ndim):
@@ -119,43 +96,54 @@ class RemoteProgram:
             resident.hold(array)
         return array
 
-    def _seed(self) -> Array:
-        if self._fixed_seed is not None:
-            return self._fixed_seed
+    def seed(self, is_random: bool) -> Array:
         seed = torch.zeros(2, dtype=torch.int32, device="cpu")
-        if self.executable.is_random:
-            return transfer.send(seed.random_(-(2**31), None), self.layout.placement.sharding())
-        self._fixed_seed = transfer.send(seed, self.layout.placement.sharding())
-        return self._fixed_seed
+        seed = seed.random_(-(2**31), None) if is_random else seed
+        return transfer.send(seed, self._shardings.placement.sharding())
 
-    def _run(self, arrays: list[Array], residents: list[Resident | None]) -> list[Array]:
-        donated = [(i, r) for i in self.signature.donated if (r := residents[i]) is not None]
+    @contextmanager
+    def donating(self, tensors: Sequence[Tensor]) -> Iterator[list[list[Array]]]:
+        donated = [(i, r) for i in self.signature.donated if (r := self._residents[i]) is not None]
+        returned: list[list[Array]] = []
         try:
-            outputs = self.executable.compiled(*arrays)
-            for output in outputs:
-                transfer.wait(output)
+            yield returned
         except BaseException as error:
-            gone = [resident for i, resident in donated if arrays[i].is_deleted()]
+            gone = [r for _, r in donated if r.array is not None and r.array.is_deleted()]
             lost = [resident for resident in gone if resident.is_ahead]
             for resident in gone:
                 resident.forget()
             if isinstance(error, Exception):
                 raise _failure(error, lost) from error
             raise
-        counters.count("xla_calls")
         # After a failed check these hold the old values, and the arrays passed in are dead.
         for i, resident in donated:
-            resident.array = outputs[i]
-        return outputs
+            resident.array = returned[0][i]
 
-    def _raise_for(self, failure: Array) -> None:
+    def wait(self, outputs: list[Array]) -> None:
+        for output in outputs:
+            transfer.wait(output)
+
+    def failure_code(self, failure: Array) -> int:
         code = torch.empty((), dtype=torch.int32, device="cpu")
         try:
             transfer.receive(failure, code)
         except Exception as error:
             raise _failure(error, []) from error
-        if int(code) != NO_FAILURE:
-            raise self.executable.checks[int(code)].exception()
+        return int(code)
+
+    @torch.no_grad()
+    def write(self, state: Sequence[Tensor], values: list[Array]) -> None:
+        for written in zip(state, self._orders, self._residents, values, strict=False):
+            self._commit(*written)
+
+    @torch.no_grad()
+    def results(self, outputs: list[Array]) -> list[Tensor]:
+        may_keep = not _torch.saved_tensor_hooks_active()  # such a hook would read them in PyTorch
+        results = zip(self.signature.results, outputs, self._kept, strict=False)
+        return [_result(spec, array, kept and may_keep) for spec, array, kept in results]
+
+    def forget_call(self) -> None:
+        self._residents = []
 
     def _commit(
         self, tensor: Tensor, order: Sequence[int], resident: Resident | None, array: Array

@@ -1,23 +1,18 @@
-"""Which JAX device runs a graph, and with what numerical settings."""
+"""Finds the JAX device behind a platform or a torch device."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import jax
 import torch
 
 from torch2xla import _environment
-from torch2xla.converters import Target
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.runtime.devices import forks
-
-if TYPE_CHECKING:
-    from torch2xla.runtime.devices.placement import Placement
 
 CPU = torch.device("cpu")
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -63,25 +58,3 @@ def jax_device(device: torch.device) -> jax.Device:
             return candidate
     cause = f"The tensors are on {device}, and JAX sees only {devices}."
     raise Error(explain(cause, user_line(), "Leave JAX_CUDA_VISIBLE_DEVICES unset."))
-
-
-def target_for(home: torch.device, placement: Placement | None = None) -> Target:
-    """Reads torch's TF32 switches, so it is asked at each call."""
-    if placement is None and home == CPU:  # reading a device's `type` builds a string
-        return _CPU_TARGETS[False]
-    platform = placement.platform if placement else home.type
-    sharded = placement is not None and len(placement.devices) > 1
-    if platform == "cpu":
-        return _CPU_TARGETS[sharded]
-    matmul = _precision(torch.backends.cuda.matmul.fp32_precision)
-    conv = _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    return Target(platform, matmul, conv if platform == "cuda" else matmul, sharded)
-
-
-def _precision(setting: str) -> str:
-    return "tensorfloat32" if setting == "tf32" else "highest"
-
-
-# Without matrix units, XLA's bfloat16 kernels are two to three times slower than its float32 ones.
-_HAS_MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16", True)
-_CPU_TARGETS = Target("cpu", widens_products=not _HAS_MATRIX_UNITS), Target("cpu", sharded=True)

@@ -1,4 +1,4 @@
-"""Resolves `device=` and `mesh=` to devices whose memory torch does not share."""
+"""Where a graph runs, by `device=` and `mesh=`, and with what numerical settings."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import jax
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
+from torch2xla.converters import Target
 from torch2xla.options import Options
-from torch2xla.runtime.devices.discovery import jax_device, local_devices, platform_of
+from torch2xla.runtime.devices.discovery import CPU, jax_device, local_devices, platform_of
 from torch2xla.runtime.devices.sharding import Rules
 
 
@@ -47,3 +48,25 @@ def placement_for(options: Options, home: torch.device) -> Placement | None:
     device = local_devices(options.device)[0] if isinstance(options.device, str) else options.device
     is_home = platform_of(device) == home.type and device == jax_device(home)
     return None if is_home else Placement((device,))
+
+
+def target_for(home: torch.device, placement: Placement | None = None) -> Target:
+    """Reads torch's TF32 switches, so it is asked at each call."""
+    if placement is None and home == CPU:  # reading a device's `type` builds a string
+        return _CPU_TARGETS[False]
+    platform = placement.platform if placement else home.type
+    sharded = placement is not None and len(placement.devices) > 1
+    if platform == "cpu":
+        return _CPU_TARGETS[sharded]
+    matmul = _precision(torch.backends.cuda.matmul.fp32_precision)
+    conv = _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    return Target(platform, matmul, conv if platform == "cuda" else matmul, sharded)
+
+
+def _precision(setting: str) -> str:
+    return "tensorfloat32" if setting == "tf32" else "highest"
+
+
+# Without matrix units, XLA's bfloat16 kernels are two to three times slower than its float32 ones.
+_HAS_MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16", True)
+_CPU_TARGETS = Target("cpu", widens_products=not _HAS_MATRIX_UNITS), Target("cpu", sharded=True)

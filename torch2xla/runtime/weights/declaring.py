@@ -7,9 +7,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from torch2xla._compat import _torch
@@ -49,17 +49,23 @@ def declare(model: nn.Module, options: Options) -> Placement | None:
     return placement
 
 
+def weight_positions(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
+    """Which of a Dynamo graph's inputs are parameters or buffers."""
+    inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
+    return [
+        i
+        for i, (node, value) in enumerate(inputs)
+        if isinstance(value, nn.Parameter)
+        or (isinstance(value, Tensor) and "._buffers[" in _torch.source_name(node))
+    ]
+
+
 def weight_names(
     module: fx.GraphModule, examples: Sequence[Any], options: Options, placement: Placement
 ) -> dict[int, Sequence[str]]:
     """Inside a Dynamo backend: the names of each input that is a parameter or a buffer."""
     sources = [_torch.source_name(node) for node in module.graph.find_nodes(op="placeholder")]
-    weights = {
-        i: value
-        for i, value in enumerate(examples)
-        if isinstance(value, nn.Parameter)
-        or (isinstance(value, Tensor) and "._buffers[" in sources[i])
-    }
+    weights = {i: examples[i] for i in weight_positions(module, examples)}
     residents = {i: residence.enrol(value, "weight") for i, value in weights.items()}
     if placement.rules is not None and placement.rules.patterns:
         ids = set(map(id, weights.values()))
@@ -107,46 +113,18 @@ def on_device(
     """Dynamo gives one graph to all models of a class, so each call's weights are enrolled."""
 
     def call(*inputs: Any) -> Any:
-        trained = []
         with _torch.no_torch_function():
             for i, aliases in names.items():
                 resident = residence.enrol(inputs[i], "weight")
                 resident.names = aliases
-                if resident.awaits_update:
-                    residence.release([inputs[i]])
-                    resident.awaits_update = inputs[i].grad is not None
-                if inputs[i].requires_grad:
-                    trained.append(resident)
-                # AOTAutograd counts a write before it happens, which would look like an edit.
-                if resident.is_ahead and not isinstance(inputs[i], nn.Parameter):
+                # An optimizer will read what gets a gradient. AOTAutograd counts a write to a
+                # buffer before it happens, which would look like an edit.
+                is_trained = inputs[i].requires_grad and torch.is_grad_enabled()
+                if resident.is_ahead and (is_trained or not isinstance(inputs[i], nn.Parameter)):
                     residence.fetch(inputs[i])
             if checks_batch and placement.rules is not None:
                 others = (value for i, value in enumerate(inputs) if i not in names)
                 placement.rules.check_batch(v.shape for v in others if isinstance(v, Tensor))
-        results = run(*inputs)
-        for node in {getattr(result, "grad_fn", None) for result in results} - {None}:
-            node.register_hook(partial(_expect_updates, trained))  # type: ignore[union-attr]
-        return results
-
-    return call
-
-
-def _expect_updates(weights: list[residence.Resident], *_: Any) -> None:
-    with residence.lock:
-        for weight in weights:
-            weight.fetch()
-            weight.awaits_update = True
-
-
-def after_fetching(run: Callable[..., Any], everything: bool = False) -> Callable[..., Any]:
-    """For code that reads the tensors' own memory, which a device may have run ahead of."""
-
-    def call(*inputs: Any) -> Any:
-        if residence.ahead:
-            if everything:
-                residence.fetch_weights()
-            else:
-                residence.fetch(*inputs)
         return run(*inputs)
 
     return call

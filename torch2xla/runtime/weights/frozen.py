@@ -15,11 +15,13 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla.errors import OptionError, explain, user_line
 from torch2xla.graph.capture import as_module
+from torch2xla.graph.facts import Role
+from torch2xla.graph.ops import inputs_with
 from torch2xla.passes.folding import Folded, fold
+from torch2xla.runtime.weights import changes
 
 
-def frozen_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set[int]:
-    """The ids of the parameters and buffers among a Dynamo graph's inputs."""
+def refuse_gradients(module: fx.GraphModule) -> None:
     results = (
         node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
     )
@@ -27,19 +29,26 @@ def frozen_inputs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> set[
         cause = "freeze=True is for inference, and this call needs gradients."
         remedy = "Call the model under torch.no_grad(), or remove freeze=True."
         raise OptionError(explain(cause, user_line(), remedy))
-    inputs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
-    return {
-        id(value)
-        for node, value in inputs
-        if isinstance(value, torch.nn.Parameter) or "._buffers[" in _torch.source_name(node)
-    }
+
+
+class _Freezings:
+    """Counts calls of torch.compile that freeze. It gives each of them the graphs of the first."""
+
+    _compiled = _count = 0
+
+    @classmethod
+    def count(cls) -> int:
+        if cls._compiled != (compiled := _torch.compiled_count()):
+            cls._count = _torch.times_compiled(lambda options: options.get("freeze") is True)
+            cls._compiled = compiled
+        return cls._count
 
 
 class FrozenGraph:
     """Runs a graph on a snapshot of its weights. A buffer that is seen to change is left live."""
 
-    def __init__(self, graph: fx.Graph, weights: set[int], build: Callable[..., Any]) -> None:
-        self.graph, self._weight_ids, self._build = graph, weights, build
+    def __init__(self, graph: fx.Graph, build: Callable[..., Any]) -> None:
+        self.graph, self._build = graph, build
         self._frozen: _Frozen | None = None
         self._lock = threading.Lock()
 
@@ -62,7 +71,7 @@ class FrozenGraph:
     def _refold(self, inputs: list[Any], live: Sequence[int] = ()) -> _Frozen:
         with self._lock, _torch.neutral_dispatch():
             if self._frozen is None:
-                positions = {i for i, value in enumerate(inputs) if id(value) in self._weight_ids}
+                positions = set(inputs_with(self.graph, Role.WEIGHT))
             elif set(live).isdisjoint(self._frozen.folded.weights):
                 return self._frozen  # another thread got here first
             else:
@@ -78,23 +87,26 @@ class _Frozen:
     def __init__(self, folded: Folded, run: Callable[..., Any], inputs: list[Any]) -> None:
         self.folded, self.run = folded, run
         self._parameters = [i for i in folded.weights if isinstance(inputs[i], torch.nn.Parameter)]
-        self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
+        self._snapshots: dict[tuple[int, ...], _Constants] = {}
+        self._freezings = _Freezings.count()
         self._lock = threading.Lock()
 
-    def snapshot(self, inputs: list[Any]) -> _Snapshot:
+    def snapshot(self, inputs: list[Any]) -> _Constants:
+        if self._freezings != (freezings := _Freezings.count()):
+            self._freezings, self._snapshots = freezings, {}
         parameters = [inputs[i] for i in self._parameters]
         # An entry is kept while all these storages live, but their memory may move and be reused.
         key = (*map(id, parameters), *map(torch.Tensor.data_ptr, parameters))
         return self._snapshots.get(key) or self._take(key, inputs)
 
-    def _take(self, key: tuple[int, ...], inputs: list[Any]) -> _Snapshot:
+    def _take(self, key: tuple[int, ...], inputs: list[Any]) -> _Constants:
         with self._lock, _torch.neutral_dispatch():
             if key not in self._snapshots:
                 weights = self.folded.weights
                 constants = as_module(self.folded.constants).forward(*(inputs[i] for i in weights))
                 buffers = sorted(set(weights).difference(self._parameters))
                 marks = [(i, inputs[i], _mark(inputs[i])) for i in buffers]
-                self._snapshots[key] = _Snapshot(constants, marks)
+                self._snapshots[key] = _Constants(constants, marks)
                 # A weak reference to the tensor itself would make torch.utils.swap_tensors raise.
                 for i in self._parameters:
                     weakref.finalize(inputs[i].untyped_storage(), _drop, weakref.ref(self), key)
@@ -102,16 +114,16 @@ class _Frozen:
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class _Constants:
     constants: Sequence[torch.Tensor]
-    buffers: list[tuple[int, torch.Tensor, tuple[int, int]]]
+    buffers: list[tuple[int, torch.Tensor, int]]
 
     def changed_buffers(self, inputs: list[Any]) -> list[int]:
         return [i for i, t, mark in self.buffers if inputs[i] is not t or _mark(t) != mark]
 
 
-def _mark(buffer: torch.Tensor) -> tuple[int, int]:
-    return buffer.data_ptr(), _torch.version(buffer)
+def _mark(buffer: torch.Tensor) -> int:
+    return changes.stamp(buffer.untyped_storage())
 
 
 def _drop(owner: weakref.ref[_Frozen], key: tuple[int, ...]) -> None:

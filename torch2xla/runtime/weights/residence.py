@@ -21,6 +21,7 @@ from torch2xla._compat import _torch
 from torch2xla.errors import explain, user_line
 from torch2xla.graph.spec import describe
 from torch2xla.runtime.devices import forks, transfer
+from torch2xla.runtime.weights import changes
 
 _RESIDENTS = "_torch2xla_residents"
 
@@ -42,12 +43,11 @@ class Resident:
         self.names: Sequence[str] = ()
         # Whether a program's write may stay on the device, since its owner will fetch it.
         self.may_run_ahead = role != "weight"
-        # It has had a gradient. Fused optimizers and updates through .data bump no version.
-        self.awaits_update = False
         self.array: Array | None = None
         self._place = _place(tensor, order)
         self._storage = weakref.ref(tensor.untyped_storage())
         self._serial = next(_serial_numbers)
+        self._stamp: int | None = None
         self._watch(tensor)
 
     @property
@@ -63,7 +63,7 @@ class Resident:
         return self.array
 
     def hold(self, array: Array, is_ahead: bool = False) -> None:
-        self.array, self._version = array, _torch.version(self._probe)
+        self.array, self._version, self._stamp = array, _torch.version(self._probe), self._read()
         if is_ahead:
             ahead[self._serial] = self
         else:
@@ -75,12 +75,10 @@ class Resident:
         if not self.is_ahead or storage is None or self.array is None:
             return
         forks.refuse_in_forked_child("fetch values from a device")
-        offset, shape, stride, dtype = self._place
+        # The write that this completes has been counted in the tensor's version already.
         with _torch.neutral_dispatch():
-            # The write that this completes has been counted in the tensor's version already.
-            target = torch.empty(0, dtype=dtype, device=storage.device)
-            transfer.receive(self.array, target.set_(storage, offset, shape, stride))
-        del ahead[self._serial]
+            transfer.receive(self.array, self._over(storage))
+        self.hold(self.array)
 
     def release(self) -> None:
         self.fetch()
@@ -97,9 +95,22 @@ class Resident:
             self._probe.data = self._probe.new_empty(0)
         self._version = _torch.version(tensor)
 
+    def _over(self, storage: torch.UntypedStorage) -> Tensor:
+        offset, shape, stride, dtype = self._place
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(
+            storage, offset, shape, stride
+        )
+
+    def _read(self) -> int | None:
+        storage = self._storage() if self.role == "weight" else None
+        return None if storage is None else changes.stamp(storage)
+
     def _notice_edit(self) -> None:
         # AOTAutograd counts a program's own write to a cache, so a cache's owner says when.
-        if self.role != "weight" or self._version == _torch.version(self._probe):
+        if self.role != "weight" or self.array is None:
+            return
+        # Where the device is ahead, an edit counts even if it leaves the tensor's bytes the same.
+        if (self._version, self._stamp) == (_torch.version(self._probe), self._read()):
             return
         was_ahead, self._version = self.is_ahead, _torch.version(self._probe)
         self.forget()
@@ -133,10 +144,17 @@ def find(tensor: Tensor, order: Sequence[int]) -> Resident | None:
 def enrol(tensor: Tensor, role: str, order: Sequence[int] | None = None) -> Resident:
     """The tensor's record, which is made if there is none."""
     order = describe(tensor).dim_order if order is None else order
+    if role == "weight" and not residents(tensor):
+        changes.make_watchable(tensor)
     known = vars(tensor.untyped_storage()).setdefault(_RESIDENTS, {})
     if (resident := known.get(place := _place(tensor, order))) is None:
         resident = known[place] = Resident(tensor, order, role)
     return resident
+
+
+def attach(tensor: Tensor, key: Any, record: Any) -> None:
+    """Adds a record of another kind, whose `fetch` fills the tensor in when it is needed."""
+    vars(tensor.untyped_storage()).setdefault(_RESIDENTS, {})[key] = record
 
 
 def keep_cache(tensors: Iterable[Tensor | None]) -> None:
@@ -148,6 +166,8 @@ def keep_cache(tensors: Iterable[Tensor | None]) -> None:
 
 def fetch(*tensors: Any) -> None:
     """Brings the tensors up to date."""
+    if not ahead:
+        return
     with lock:
         for tensor in tensors:
             for resident in list(residents(tensor).values()):

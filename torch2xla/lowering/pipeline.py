@@ -16,8 +16,8 @@ from torch2xla.passes.specialize import specialize
 def prepare(
     graph: fx.Graph, bindings: Bindings, target: Target, rules: type = _torch.NumberRules
 ) -> fx.Graph:
-    """A specialised copy of a functional captured graph, which the Walker can run."""
+    """A specialised copy of a captured graph, which the Walker can run."""
     static = specialize(graph, bindings, rules)
-    legalize(static, target)
+    legalize(static, target, may_write=True)
     rewrite(static, lambda op: op_name(op) in TABLE.custom)
     return static

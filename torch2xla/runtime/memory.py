@@ -4,9 +4,10 @@
   and a dtype, so it can be kept: it is used again only for a live tensor at that same address, and
   it keeps nothing alive.
 - A tensor's storage always owns its memory, also where XLA allocated it.
-- Memory moves in two cases. A misaligned parameter moves once, since XLA would otherwise copy it.
-  State that XLA keeps rewriting moves once into a buffer of XLA's, which it can then update in
-  place. Neither leaves a view, a NumPy array or a DLPack consumer pointing at freed memory.
+- Memory moves in two cases. A parameter moves once if it is misaligned, since XLA would otherwise
+  copy it, or if writes to it have to be noticed and its memory is not torch's own. State that XLA
+  keeps rewriting moves once into a buffer of XLA's, which it can then update in place. Neither
+  leaves a view, a NumPy array or a DLPack consumer pointing at freed memory.
 """
 
 from __future__ import annotations
@@ -91,20 +92,19 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 def realign(tensor: Any) -> None:
     """Moves a misaligned parameter to aligned memory, with its ties and views."""
-    if (
-        type(tensor) is not torch.nn.Parameter
-        or not tensor.is_cpu
-        or tensor.layout != torch.strided
-    ):
-        return
+    is_movable = type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided
+    if is_movable and tensor.is_cpu:
+        start = _torch.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
+        if start % ALIGNMENT:
+            move_once(tensor)
+
+
+def move_once(tensor: torch.Tensor) -> None:
+    """Moves a parameter into aligned memory of torch's own, unless that memory is shared."""
     with _moving, torch.inference_mode(tensor.is_inference()), torch.no_grad():
         storage = tensor.untyped_storage()
         # A storage moves once: the parameters of a flat buffer cannot all be aligned.
-        if (
-            tensor.data_ptr() % ALIGNMENT == 0
-            or storage.is_shared()
-            or hasattr(storage, _OLD_MEMORY)
-        ):
+        if storage.is_shared() or hasattr(storage, _OLD_MEMORY):
             return
         has_views = _torch.has_views(tensor)
         if has_views and not _torch.CAN_SWAP_STORAGE:
@@ -166,6 +166,8 @@ def adopt(tensor: torch.Tensor, array: Array) -> bool:
     It declines on the first write, since a passing input gains nothing, and whenever something
     else could still point at the present memory.
     """
+    if array.unsafe_buffer_pointer() == tensor.data_ptr():
+        return True  # XLA's CUDA client wrote in torch's own memory, which the array does not own
     is_storage_held = _storage_references(tensor) > _storage_references(
         torch.empty(0, device="cpu")
     )

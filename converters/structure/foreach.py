@@ -11,7 +11,7 @@ from jax import Array, lax
 from torch2xla.converters.arrays import full, ranked
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widened
-from torch2xla.converters.elementwise import arithmetic, comparison, unary
+from torch2xla.converters.elementwise import arithmetic, unary
 from torch2xla.converters.reductions import reduction
 from torch2xla.converters.registry import TABLE, aten, converter
 from torch2xla.converters.tensors import creation
@@ -62,9 +62,9 @@ _foreach("div", f"{_BINARY} Tensor", arithmetic.div)
 _foreach("pow", f"{_BINARY} ScalarAndTensor", arithmetic.power)
 _foreach("lerp", _BINARY, arithmetic.lerp)
 for _name in ("maximum", "clamp_min"):
-    _foreach(_name, _BINARY, lambda ctx, a, b: comparison.maximum(*ranked(a, b)))
+    _foreach(_name, _BINARY, lambda ctx, a, b: lax.max(*ranked(a, b)))
 for _name in ("minimum", "clamp_max"):
-    _foreach(_name, _BINARY, lambda ctx, a, b: comparison.minimum(*ranked(a, b)))
+    _foreach(_name, _BINARY, lambda ctx, a, b: lax.min(*ranked(a, b)))
 
 
 def _scaled_update(name: str, fn: Callable[..., Array]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from torch2xla._compat import _torch
+from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_getitem, outputs, view_root
 from torch2xla.graph.spec import TensorSpec, dense_strides, spec_of
 from torch2xla.graph.symbols import layout_symbols
@@ -17,7 +18,7 @@ from torch2xla.runtime.weights import residence
 
 def with_saved_views_made(graph: fx.Graph) -> fx.Graph:
     """A copy that computes each view saved for the backward pass, which torch could not build."""
-    first_saved = graph.output_node().meta.get("first_saved")
+    first_saved = facts(graph.output_node()).first_saved
     if first_saved is None:
         return graph
     result, copies = fx.Graph(), {}  # type: ignore[var-annotated]
@@ -31,8 +32,8 @@ def with_saved_views_made(graph: fx.Graph) -> fx.Graph:
             continue
         if view_root(node).op == "call_function" and 0 not in spec.stride:
             values[i] = result.call_function(torch.ops.aten.clone.default, (node,))
-            values[i].meta = {**node.meta, "spec": _without_gaps(spec)}
-    result.output(tuple(values)).meta.update(graph.output_node().meta)
+            note(values[i], node, spec=_without_gaps(spec))
+    note(result.output(tuple(values)), graph.output_node())
     return result
 
 
@@ -43,16 +44,24 @@ def _without_gaps(spec: TensorSpec) -> TensorSpec:
     return replace(spec, stride=stride, offset=0)
 
 
+def for_the_user(outer: fx.Graph) -> list[fx.Node]:
+    """What a partitioned graph returns, less what it only saves for the backward pass."""
+    first_saved = facts(outer.output_node()).first_saved
+    return [node for node in outputs(outer)[:first_saved] if isinstance(node, fx.Node)]
+
+
+def note_public_results(outer: fx.Graph) -> None:
+    """Tells each segment which of its results the user gets, or gets a view of."""
+    for root in map(view_root, for_the_user(outer)):
+        if is_getitem(root) and isinstance(runner := root.all_input_nodes[0].target, SegmentRunner):
+            runner.public_results.add(root.args[1])  # type: ignore[arg-type]
+
+
 def fetch_only_for_torch(outer: fx.Graph) -> None:
-    """In a partitioned graph, keeps each segment's results on the device until they are read."""
-    first_saved = outer.output_node().meta.get("first_saved")
-    returned = [node for node in outputs(outer)[:first_saved] if isinstance(node, fx.Node)]
-    for_user = set(map(view_root, returned))
+    """Lets a partitioned graph's other values stay on the device until PyTorch reads them."""
+    returned = for_the_user(outer)
     for node in list(outer.nodes):
-        if isinstance(node.target, SegmentRunner):
-            results = (user for user in node.users if is_getitem(user) and user not in for_user)
-            node.target.kept_results = {user.args[1] for user in results}
-        elif node.op == "output" or _reads_values(node):
+        if node.op == "output" or _reads_values(node):
             inputs = [n for n in returned if view_root(n).op == "placeholder"]
             with outer.inserting_before(node):
                 read = inputs if node.op == "output" else node.all_input_nodes

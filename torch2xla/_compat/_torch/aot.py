@@ -1,0 +1,87 @@
+"""The private names of AOTAutograd, and of the guards that its tracing adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import exc
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext
+
+__all__ = ["default_partition"]
+
+# Dynamo answers these by starting again, or by breaking the graph.
+FOR_DYNAMO = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
+
+SkipFrame = exc.SkipFrame
+DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
+
+
+def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
+    """Hands both graphs to their compilers now. No saved tensor is given up to the backward."""
+    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+def differentiable_outputs() -> list[bool] | None:
+    """Inside the forward compiler: which outputs need gradients.
+
+    None if AOTAutograd's wrappers would do more at run time than pass values to its graphs.
+    """
+    meta: Any = TracingContext.get().fw_metadata
+    if (
+        meta.num_outputs_aliased
+        or meta.num_mutated_inp_runtime_indices
+        or meta.num_intermediate_bases
+        or meta.tokens
+        or meta.grad_enabled_mutation is not None
+        or meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw
+        or getattr(meta, "num_tensors_saved_with_no_vc_check", 0)
+        or getattr(meta, "num_opaque_objects_saved_for_bw", 0)
+    ):
+        return None
+    return [output.requires_grad for output in meta.output_info]
+
+
+def function_inlined_under_grad(module: fx.GraphModule) -> str | None:
+    """An autograd.Function of a graph that has torch.func.grad or vjp, where Dynamo can miss it."""
+    if not module.graph.find_nodes(op="call_function", target=torch._C._functorch._wrap_for_grad):
+        return None
+    traced, kinds = set(TracingContext.get_traced_code() or ()), [torch.autograd.Function]
+    for kind in kinds:
+        if getattr(kind.forward, "__code__", None) in traced:
+            return kind.__name__
+        kinds += kind.__subclasses__()
+    return None
+
+
+def traced_strides(placeholder: fx.Node) -> list[int]:
+    """At the sizes that were traced. A stride that depends on data counts as 1."""
+    strides = placeholder.meta["val"].stride()
+    return [s if isinstance(s, int) else s.node.hint or 1 for s in strides]
+
+
+def _sizes(inputs: Sequence[Any]) -> list[torch.SymInt]:
+    return [x for x in inputs if isinstance(x, torch.SymInt) and x.node.hint is not None]
+
+
+def size_guards(inputs: Sequence[Any]) -> str | None:
+    """All that tracing has assumed so far of a Dynamo graph's symbolic sizes."""
+    if not (sizes := _sizes(inputs)):
+        return None
+    shapes = sizes[0].node.shape_env
+    return shapes.produce_guards_expression(sizes, guards=shapes.get_pruned_guards(sizes))
+
+
+def adopt_guards(guards: str | None, inputs: Sequence[Any]) -> bool:
+    """Whether the guards hold for this call. If so, Dynamo checks them on each later one."""
+    if guards is None:
+        return True
+    sizes = _sizes(inputs)
+    holds = sizes[0].node.shape_env.evaluate_guards_expression
+    return holds(guards, [size.node.hint for size in sizes]) and bool(holds(guards, sizes))

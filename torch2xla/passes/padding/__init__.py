@@ -1,0 +1,1 @@
+"""Makes one program serve many sizes, with exactly the results of each."""

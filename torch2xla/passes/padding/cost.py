@@ -1,0 +1,44 @@
+"""How much work a graph is at given sizes, in floating-point operations or their like."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from torch import fx
+
+from torch2xla.graph.ops import is_getitem, viewed
+from torch2xla.graph.spec import Size, spec_of, tensor_specs
+
+# Writing one element takes about as long as this many operations of a matrix product.
+_PER_ELEMENT = 20
+
+
+class Work:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._terms: Counter[tuple[Size, ...]] = Counter()
+        self.op_count = 0
+        for node in graph.nodes:
+            results = list(tensor_specs(spec_of(node)))
+            if node.op != "call_function" or is_getitem(node) or not results:
+                continue
+            self.op_count += 1
+            if not viewed(node):
+                self._terms[results[0].shape] += _PER_ELEMENT
+                self._add_products(node, results[0].shape)
+
+    def _add_products(self, node: fx.Node, shape: tuple[Size, ...]) -> None:
+        name = str(node.target)
+        shapes = [spec.shape for spec in tensor_specs(fx.node.map_arg(node.args, spec_of))]
+        if "mm." in name and shapes[-1]:
+            self._terms[*shape, *shapes[-1][-2:-1]] += 2
+        elif "convolution_backward" in name:
+            self._terms[*shapes[0], *shapes[2][1:]] += 4
+        elif "convolution" in name:
+            self._terms[*shape, *shapes[1][1:]] += 2
+        elif "scaled_dot_product" in name:
+            self._terms[*shape, shapes[2][2]] += 4
+
+    def at(self, sizes: Callable[[Size], int]) -> float:
+        return float(sum(n * math.prod(map(sizes, term)) for term, n in self._terms.items()))

@@ -1,0 +1,5 @@
+"""Padding rules by family. Junk flows freely unless an op mixes entries along its dimension."""
+
+from torch2xla.passes.padding.rules import indexing, layers, pointwise, reductions, shapes, spatial
+
+__all__ = ["indexing", "layers", "pointwise", "reductions", "shapes", "spatial"]

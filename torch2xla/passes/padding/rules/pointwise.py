@@ -1,0 +1,85 @@
+"""Ops that treat each element alone, and those that make new tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch2xla.passes.padding.site import NoRule, Site, rule
+
+# These check their operands, or loop for as long as one says. All of them take a one.
+_WARY = (
+    *("bernoulli", "binomial", "normal", "poisson", "_standard_gamma", "igamma", "gcd", "lcm"),
+    *("polygamma", "special_"),
+)
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+
+
+@rule("""
+    _conj _conj_copy _lazy_clone _neg_view _neg_view_copy _prelu_kernel _prelu_kernel_backward
+    _standard_gamma _to_copy alias alias_copy bernoulli binomial cauchy complex copy detach
+    detach_copy elu_backward empty_like exponential fake_quantize_per_tensor_affine_cachemask fill
+    floor_divide full_like geometric hardshrink_backward hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward isin.Tensor_Scalar leaky_relu_backward lift lift_fresh
+    lift_fresh_copy log_normal masked_fill mish_backward native_dropout native_dropout_backward
+    normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal_functional ones_like poisson
+    polar rand_like randint_like randn_like random rsub softplus_backward softshrink_backward
+    uniform zero zeros_like log_sigmoid_forward log_sigmoid_backward rrelu_with_noise_functional
+""")
+def pointwise(site: Site) -> Any:
+    layout = site.broadcast(x for x in site.tensors if 0 not in x.shape)
+    is_integer_division = site.name in _DIVISIONS and not site.result.dtype.is_floating_point
+    if is_integer_division or site.name.startswith(_WARY):
+        for x in site.tensors:
+            x.fill(None, 1)
+    results = site.out if isinstance(site.out, tuple) else [site.out]
+    return site.call(*(layout if r and r.ndim == len(layout) else None for r in results))
+
+
+@rule("""
+    _efficientzerotensor empty empty_permuted empty_strided eye full new_empty new_empty_strided
+    new_full new_ones new_zeros ones rand randint randn scalar_tensor zeros normal.float_float
+""")
+def new(site: Site) -> Any:
+    site.sizes("size", "stride", "n", "m")
+    for x in site.tensors:
+        x.free()
+    return site.call()
+
+
+@rule("arange")
+def arange(site: Site) -> Any:
+    site.sizes("end")
+    return site.call()
+
+
+@rule("tril triu")
+def triangle(site: Site) -> Any:
+    return site.call(site.x.plain([-2, -1]).free())
+
+
+@rule("view_as_real view_as_real_copy")
+def view_as_real(site: Site) -> Any:
+    return site.call([*site.x.free(), (2,)])
+
+
+@rule("view_as_complex view_as_complex_copy")
+def view_as_complex(site: Site) -> Any:
+    return site.call(site.x.free(range(site.x.ndim - 1)))
+
+
+@rule("view.dtype")
+def view_as_dtype(site: Site) -> Any:
+    if site.x.spec.dtype.itemsize != site.result.dtype.itemsize:
+        raise NoRule
+    return site.call(site.x.free())
+
+
+@rule("bucketize.Tensor isin.Tensor_Tensor")
+def looked_up(site: Site) -> Any:
+    return site.call(site.x.free())
+
+
+@rule("_assert_async")
+def assertion(site: Site) -> Any:
+    site.x.fill(None, 1)
+    return site.call()

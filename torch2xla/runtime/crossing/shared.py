@@ -1,0 +1,201 @@
+"""Tensors whose memory XLA can read and write where it is."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jax import Array
+from torch import Tensor
+
+from torch2xla._compat import _torch
+from torch2xla.converters.context import NO_FAILURE
+from torch2xla.errors import Error, explain, summary, user_line
+from torch2xla.graph.spec import TensorSpec, dense_strides
+from torch2xla.runtime import memory
+from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
+from torch2xla.runtime.executable import Executable, device_bytes
+from torch2xla.runtime.signature import Signature, stored
+
+# A donated array is dead until its call has stored the next one.
+_donating = threading.RLock()
+_DEVICE_ASSERTION = "An index or value is out of range. Set CUDA_LAUNCH_BLOCKING=1 to see which."
+
+
+class SharedCrossing:
+    def __init__(
+        self, executable: Executable, signature: Signature, copied: Container[int]
+    ) -> None:
+        """The results at `copied` move into torch's own memory, where they can be resized."""
+        self.signature, self.lock = signature, _donating if signature.writes else None
+        self._device = device = signature.device
+        self._orders = [spec.dim_order for spec in signature.inputs]
+        self._stored = [stored(spec) for spec in signature.inputs[: signature.writes]]
+        self._exporters = [
+            _exporter(spec, device, i in copied) for i, spec in enumerate(signature.results)
+        ]
+        # The state that XLA updates in its own memory, in the call that holds the lock.
+        self._buffers: dict[int, memory.XlaBuffer] = {}
+        # The addresses and strides last seen, and their arrays. Replaced whole, for other threads.
+        count = len(signature.inputs) - signature.writes
+        self._kept: tuple[list[Any], list[Any], list[Any]] = ([None] * count,) * 3
+        # On CUDA, exporting a result makes torch's stream wait for the whole program.
+        self._waits = device.type == "cpu" or not any(spec.numel for spec in signature.results)
+        # Reading the code would stall the host. As in eager, a bad index trips a device assertion.
+        self._asserts_on_device = (
+            device.type == "cuda"
+            and not signature.writes
+            and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+        )
+        # On CUDA, one fresh import per call is what orders XLA's stream after torch's.
+        self.reuses_seed = device.type == "cpu"
+        if device.type == "cpu" and signature.donated:
+            _check_room(executable)
+
+    def arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
+        if not (writes := self.signature.writes):
+            return self._read(tensors)
+        others = self._read(tensors[writes:])
+        self._buffers = buffers = {
+            i: buffer
+            for i in self.signature.donated
+            if (buffer := memory.xla_buffer(tensors[i], self._stored[i]))
+            and tensors[i].stride() == self.signature.inputs[i].stride
+        }
+        state = (
+            buffers[i].array if i in buffers else self._import(tensors[i], i)[0]
+            for i in range(writes)
+        )
+        return [*state, *others]
+
+    def _read(self, tensors: Sequence[Tensor]) -> list[Array]:
+        addresses, strides = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
+        kept_addresses, kept_strides, arrays = self._kept
+        if addresses == kept_addresses and strides == kept_strides:
+            return arrays
+        arrays, keep = list(arrays), list(arrays)
+        for i, tensor in enumerate(tensors):
+            if addresses[i] != kept_addresses[i] or strides[i] != kept_strides[i]:
+                arrays[i], is_alias = self._import(tensor, self.signature.writes + i)
+                # A lazy conjugate has the same address as its source.
+                if is_alias and not tensor.is_complex():
+                    keep[i], addresses[i] = arrays[i], tensor.data_ptr()
+                else:
+                    keep[i] = addresses[i] = None  # type: ignore[call-overload]
+        self._kept = (addresses, strides, keep)
+        return arrays
+
+    def _import(self, tensor: Tensor, position: int) -> tuple[Array, bool]:
+        """The tensor's array, and whether it shares the tensor's memory."""
+        check_matches(tensor, self.signature.inputs[position])
+        if tensor.data_ptr() % memory.ALIGNMENT:
+            memory.realign(tensor)
+        in_order = tensor.detach().permute(self._orders[position])
+        if memory.is_shareable(in_order, self._device):
+            return memory.alias(in_order), True
+        return memory.copy_in(in_order, self._device), False
+
+    def seed(self, is_random: bool) -> Array:
+        seed = torch.zeros(2, dtype=torch.int32, device=self._device)
+        return memory.copy_in(seed.random_(-(2**31), None) if is_random else seed, self._device)
+
+    def wait(self, outputs: list[Array]) -> None:
+        if outputs and self._waits:
+            try:
+                outputs[-1].block_until_ready()
+            except KeyboardInterrupt:
+                outputs[-1].block_until_ready()  # XLA cannot be stopped, and still reads the inputs
+                raise
+
+    def failure_code(self, failure: Array) -> int:
+        code = memory.to_tensor(failure, self._device)
+        if self._asserts_on_device:
+            _torch.assert_on_device(code == NO_FAILURE, _DEVICE_ASSERTION)
+            return NO_FAILURE
+        return int(code)
+
+    @contextmanager
+    def donating(self, tensors: Sequence[Tensor]) -> Iterator[list[list[Array]]]:
+        returned: list[list[Array]] = []
+        for buffer in self._buffers.values():
+            buffer.holders = returned
+        try:
+            yield returned
+        except Exception as error:
+            self._report_loss(tensors, self._buffers, error)
+            raise
+        finally:
+            for i, buffer in self._buffers.items():
+                if returned:
+                    buffer.array = returned[0][i]
+                buffer.holders = []
+
+    def forget_call(self) -> None:
+        self._buffers = {}
+
+    def write(self, state: Sequence[Tensor], values: list[Array]) -> None:
+        in_place = []
+        with torch.no_grad():
+            for i, tensor in enumerate(state):
+                spec = self.signature.inputs[i]
+                if i in self._buffers or (
+                    i in self.signature.donated
+                    and tensor.stride() == spec.stride == dense_strides(spec.shape, self._orders[i])
+                    and memory.adopt(tensor, values[i])
+                ):
+                    in_place.append(tensor)
+                else:
+                    value = memory.to_tensor(values[i], self._device)
+                    tensor.permute(self._orders[i]).copy_(value)
+        torch.autograd.graph.increment_version(in_place)
+
+    def results(self, outputs: list[Array]) -> list[Tensor]:
+        return list(map(operator.call, self._exporters, outputs))
+
+    def _report_loss(self, state: Sequence[Tensor], buffers: Any, error: Exception) -> None:
+        lost = [i for i, buffer in buffers.items() if buffer.array.is_deleted()]
+        if not lost:
+            return
+        for i in lost:
+            memory.abandon(state[i])
+        shapes = ", ".join(str(list(state[i].shape)) for i in lost)
+        cause = (
+            f"XLA failed while updating state in place ({summary(error)}). "
+            f"{len(lost)} tensors lost their values and now hold zeros: {shapes}."
+        )
+        raise Error(explain(cause, user_line(), "Load them from a checkpoint.")) from error
+
+
+def _check_room(executable: Executable) -> None:
+    """XLA gives up donated state before it allocates, so a refusal has to come sooner."""
+    sizes = device_bytes(executable.compiled)
+    needed = sizes["new outputs"] + sizes["temporaries"]
+    try:
+        np.empty(needed, np.uint8)
+    except MemoryError:
+        cause = f"Out of memory: this program needs {needed / 2**30:.1f} GiB. No state was changed."
+        raise Error(explain(cause, user_line(), "Use a smaller batch.")) from None
+
+
+def _exporter(spec: TensorSpec, device: torch.device, is_copied: bool) -> Callable[[Array], Tensor]:
+    """Turns an array in the spec's memory order into a tensor with eager's strides."""
+    dense = dense_strides(spec.shape, spec.dim_order)
+    is_spread, is_elsewhere = not is_dense(spec), spec.device != device
+
+    def export(array: Array) -> Tensor:
+        tensor = memory.to_tensor(array, device)
+        if is_elsewhere or is_copied:
+            tensor = tensor.to(spec.device, copy=True)
+        if is_spread:
+            return spread(tensor.as_strided(spec.shape, dense), spec)
+        if tensor.stride() != spec.stride or tensor.shape != spec.shape:
+            tensor.as_strided_(spec.shape, spec.stride)  # in place, so that it is not a view
+        return tensor
+
+    return export

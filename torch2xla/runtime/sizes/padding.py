@@ -1,0 +1,77 @@
+"""A segment's padded form, with a program for each bucket in use."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+from torch import Tensor
+
+from torch2xla.bounded import BoundedTable
+from torch2xla.converters import Target
+from torch2xla.graph.facts import Role
+from torch2xla.graph.ops import inputs_with
+from torch2xla.passes.padding.cost import Work
+from torch2xla.passes.padding.pad import Padded
+from torch2xla.runtime.building import Builder
+from torch2xla.runtime.program import Program
+from torch2xla.runtime.sizes.buckets import Bucket, Buckets
+from torch2xla.runtime.sizes.ports import Ports, marked_bucket
+
+_REMEMBERED_SIZES = 1024
+
+
+class Padding:
+    def __init__(self, exact: Builder, padded: Padded, target: Target) -> None:
+        self.builder = replace(exact, graph=padded.graph)
+        self.programs: BoundedTable[tuple[Bucket, Target], Program] = BoundedTable()
+        self._padded = padded
+        self._writes = len(inputs_with(padded.graph, Role.STATE))
+        self._ports: BoundedTable[tuple[Bucket, Bucket], Ports] = BoundedTable(_REMEMBERED_SIZES)
+        given, is_cpu = exact.options.buckets, target.platform == "cpu"
+        work, multiples = Work(exact.graph), self._batch_multiples()
+        self.buckets = Buckets(padded, exact.symbols, work, given, multiples, is_cpu)
+
+    def _batch_multiples(self) -> dict[sympy.Symbol, int]:
+        rules = self.builder.placement and self.builder.placement.rules
+        leading = (port.true.shape[0] for port in self._padded.inputs.values())
+        ways = rules.size(rules.data_axes) if rules else 1
+        return {size: ways for size in leading if isinstance(size, sympy.Symbol)}
+
+    def compiled(self, target: Target) -> list[Bucket]:
+        return [bucket for (bucket, its), _ in self.programs.items() if its == target]
+
+    def choose(self, sizes: Bucket, target: Target, values: Sequence[Any]) -> Bucket | None:
+        """None stands for the exact sizes."""
+        earlier = marked_bucket(values, self._padded)
+        if earlier is not None and (not earlier or (bucket := self.buckets.like(sizes, earlier))):
+            return bucket if earlier else None
+        return self.buckets.choose(sizes, self.compiled(target))
+
+    def compile(
+        self,
+        bucket: Bucket,
+        sizes: Bucket,
+        target: Target,
+        values: Sequence[Any],
+        public: Container[int],
+    ) -> Program:
+        tensors = self.builder.numbers.pack(self._ports_for(bucket, sizes).padded_inputs(values))
+        return self.programs.put(
+            (bucket, target), self.builder.build(bucket, target, tensors, public)
+        )
+
+    def run(
+        self, program: Program, bucket: Bucket, sizes: Bucket, values: Sequence[Any]
+    ) -> list[Tensor]:
+        ports = self._ports_for(bucket, sizes)
+        inputs = ports.padded_inputs(values)
+        return ports.cut_results(values, inputs, program(self.builder.numbers.pack(inputs)))
+
+    def _ports_for(self, bucket: Bucket, sizes: Bucket) -> Ports:
+        at = self.buckets.at
+        return self._ports.obtain(
+            (bucket, sizes), lambda: Ports(self._padded, at(bucket), at(sizes), self._writes)
+        )

@@ -1,0 +1,43 @@
+"""Tells when a weight's memory has changed.
+
+Version counts miss many writes: a fused optimizer's, batch norm's to its running statistics, and
+any through `.data` or NumPy. A stamp is a checksum of the bytes, which is worked out again only
+after something has asked for the memory in order to write.
+"""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+from torch import Tensor, nn
+
+from torch2xla._compat import _torch
+from torch2xla.runtime import memory
+
+_STAMP = "_torch2xla_stamp"
+# Smaller memory that cannot be watched is read at each call, rather than moved.
+_MIN_MOVED_BYTES = 2**16
+
+
+def stamp(storage: torch.UntypedStorage) -> int:
+    """Differs from an earlier stamp if the storage's bytes do."""
+    known = getattr(storage, _STAMP, None)
+    if known is not None and _torch.is_watched(storage):
+        return known
+    with _torch.neutral_dispatch():
+        whole = _torch.bytes_of(storage)
+        checksum = 0
+        for part in whole.split(2**26):
+            checksum = zlib.crc32(part.to("cpu", copy=True).numpy().data, checksum)
+        setattr(storage, _STAMP, checksum)
+        _torch.watch_for_writes(storage)
+    return checksum
+
+
+def make_watchable(tensor: Tensor) -> None:
+    """Moves a large parameter out of a mapped file, say. Its storage may then be another."""
+    if type(tensor) is nn.Parameter and tensor.is_cpu and tensor.nbytes >= _MIN_MOVED_BYTES:
+        storage = tensor.untyped_storage()
+        if not hasattr(storage, _STAMP) and not _torch.watch_for_writes(storage):
+            memory.move_once(tensor)
