@@ -1,123 +1,133 @@
 """Runs one entry's checks, and gives a record of each."""
 
-import itertools
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.utils import counters as dynamo_counters
 
 import torch2xla
-from tests.conformance.compare import Outcome, difference, observe
-from tests.conformance.plan import MODULE_SAMPLES, OP_SAMPLES, SAMPLES_PER_GRAPH, is_module
-from tests.conformance.samples import Sample
+from tests.conformance.cases import call_all, choose, eager, run
+from tests.conformance.compare import difference
+from tests.conformance.plan import (
+    MODULE_SAMPLES,
+    OP_SAMPLES,
+    SAMPLES_PER_GRAPH,
+    SYMBOLIC,
+    has_gradient,
+    is_module,
+)
+from tests.conformance.sizes import marked_copy
 from torch2xla.backend import xla_jax
 
 STRICT = {"backend": xla_jax, "fullgraph": True, "options": {"strict": True, "cache_dir": False}}
 DEFAULT = {"backend": xla_jax, "options": {"cache_dir": False}}
 STOCK = {"backend": "aot_eager"}
+STOCK_FULLGRAPH = STOCK | {"fullgraph": True}
+
+# What a second size can cost, from least to most.
+SHARING = ("shared", "compiled", "retraced")
 
 
 @dataclass
-class Case:
-    sample: Sample
-    expected: Outcome
+class Result:
+    status: str = "pass"
+    detail: str = ""
+    sharing: str = "shared"
 
 
-def _copied(out):
-    """A returned view is rebuilt in PyTorch, but its clone has to come from XLA."""
-    if isinstance(out, (tuple, list)):
-        return tuple(_copied(part) for part in out)
-    return out.clone() if isinstance(out, torch.Tensor) else out
+def _traces_and_compiles():
+    return dynamo_counters["stats"]["unique_graphs"], torch2xla.stats().xla_compiles
 
 
-def _call_all(calls):
-    return [_copied(fn(*args, **kwargs)) for fn, args, kwargs in calls]
-
-
-def _run(entry, call_all, samples, gradient):
-    with torch.set_grad_enabled(gradient):
-        outputs = call_all([(s.fn, s.args, s.kwargs) for s in samples])
-        return observe(entry.name, samples, outputs, gradient)
-
-
-def _eager(entry, sample, check):
-    """Eager's Outcome, or None if eager itself refuses the sample."""
-    state = torch.get_rng_state()
-    try:
-        (outcome,) = _run(entry, _call_all, [sample], check == "gradient")
-    except Exception:
-        return None
-    outcome.random = not torch.equal(state, torch.get_rng_state())
-    return outcome
-
-
-def _cases(entry, check, seed, limit):
-    cases = (Case(s, _eager(entry, s.copy(), check)) for s in entry.samples(check, seed))
-    return list(itertools.islice((case for case in cases if case.expected), limit))
+def _mismatch(entry, check, call, outcome):
+    in_double = cache(lambda: eager(entry, call.sample.in_double(), check))
+    detail = difference(entry, check, outcome, call.expected, in_double)
+    return detail and f"{detail} for {call.sample}"
 
 
 def _compile_and_compare(entry, batch, how):
-    """The failures among (check, case) pairs that share one graph, as {check: (status, detail)}."""
+    """{check: Result}, for cases that share one compiled function."""
     torch.compiler.reset()
-    before = torch2xla.stats().torch_calls
-    compiled = torch.compile(_call_all, dynamic=False, **how)
-    outcomes = _run(
-        entry, compiled, [case.sample.copy() for _, case in batch], batch[0][0] == "gradient"
-    )
-    assert how is not STRICT or torch2xla.stats().torch_calls == before, "it ran in PyTorch"
-    failures = {}
-    for (check, case), outcome in zip(batch, outcomes, strict=True):
-        in_double = cache(
-            lambda case=case, check=check: _eager(entry, case.sample.in_double(), check)
-        )
-        if detail := difference(entry, check, outcome, case.expected, in_double):
-            failures.setdefault(check, ("wrong", f"{detail} for {case.sample}"))
-    return failures
+    torch_calls = torch2xla.stats().torch_calls
+    compiled = torch.compile(call_all, dynamic=False, **how)
+    wrong = {}
+    for calls in zip(*(case.calls for case in batch), strict=True):
+        before = _traces_and_compiles()
+        outcomes = run(entry, compiled, [marked_copy(c.sample) for c in calls], batch[0].check)
+        for case, call, outcome in zip(batch, calls, outcomes, strict=True):
+            if detail := _mismatch(entry, case.check, call, outcome):
+                wrong.setdefault(case.check, Result("wrong", detail))
+    assert how is not STRICT or torch2xla.stats().torch_calls == torch_calls, "it ran in PyTorch"
+    traced, built = (now > then for now, then in zip(_traces_and_compiles(), before, strict=True))
+    sharing = "shared" if not built else "retraced" if traced else "compiled"
+    return {case.check: Result(sharing=sharing) for case in batch} | wrong
 
 
 def _attempt(entry, batch, how):
     try:
         return _compile_and_compare(entry, batch, how)
     except Exception as error:
-        failure = ("error", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
-    checks = dict.fromkeys(check for check, _ in batch)
+        failure = Result("error", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    checks = dict.fromkeys(case.check for case in batch)
     if len(checks) == 1:
         return dict.fromkeys(checks, failure)
-    alone = (_attempt(entry, [pair for pair in batch if pair[0] == c], how) for c in checks)
-    return {check: failure for failures in alone for check, failure in failures.items()}
+    alone = (_attempt(entry, [case for case in batch if case.check == c], how) for c in checks)
+    return {check: result for results in alone for check, result in results.items()}
 
 
-def _failures(entry, cases, how):
-    failures = {}
-    for gradient in (False, True):
-        pairs = [(c, case) for c in cases if (c == "gradient") == gradient for case in cases[c]]
-        for start in range(0, len(pairs), SAMPLES_PER_GRAPH):
-            batch = [
-                pair for pair in pairs[start : start + SAMPLES_PER_GRAPH] if pair[0] not in failures
-            ]
-            failures |= _attempt(entry, batch, how) if batch else {}
-    return failures
+def _results(entry, cases, checks, how):
+    """The worst Result of each check, from as few graphs as can hold the cases."""
+    kinds, results = defaultdict(list), {}
+    for check in checks:
+        kinds[has_gradient(check), check in SYMBOLIC] += cases[check]
+    for kind in kinds.values():
+        for start in range(0, len(kind), SAMPLES_PER_GRAPH):
+            failed = _failed(results)
+            batch = [c for c in kind[start : start + SAMPLES_PER_GRAPH] if c.check not in failed]
+            for check, result in (_attempt(entry, batch, how) if batch else {}).items():
+                results[check] = max(result, results.get(check, result), key=_severity)
+    return results
+
+
+def _severity(result):
+    return result.status != "pass", SHARING.index(result.sharing)
+
+
+def _failed(results):
+    return [check for check, result in results.items() if result.status != "pass"]
 
 
 def check_entry(entry, checks, seed=0, all_samples=False):
     """A record for each check. `status` is for strict=True, and `fallback` for default options."""
-    limits = MODULE_SAMPLES if is_module(entry.name) else OP_SAMPLES
+    limits = {} if all_samples else MODULE_SAMPLES if is_module(entry.name) else OP_SAMPLES
     # Without allow_rnn, Dynamo gives no backend a recurrent layer.
     with warnings.catch_warnings(), torch.random.fork_rng(), dynamo_config.patch(allow_rnn=True):
         warnings.simplefilter("ignore")
-        cases = {c: _cases(entry, c, seed, None if all_samples else limits[c]) for c in checks}
-        strict = _failures(entry, cases, STRICT)
-        default = _failures(entry, {c: cases[c] for c in strict}, DEFAULT)
-        stock = _failures(entry, {c: cases[c] for c in default}, STOCK)
+        cases = choose(entry, checks, seed, limits)
+        strict = _results(entry, cases, checks, STRICT)
+        # What XLA alone gets wrong, it gets wrong with default options too.
+        wrong = {check: result for check, result in strict.items() if result.status == "wrong"}
+        default = wrong | _results(
+            entry, cases, [check for check in _failed(strict) if check not in wrong], DEFAULT
+        )
+        stock = _results(entry, cases, _failed(default), STOCK)
+        # Symbolic sizes can break a graph that is whole at fixed ones, whatever the backend.
+        fell_back = [check for check in default if check in SYMBOLIC and check not in stock]
+        stock |= _results(entry, cases, fell_back, STOCK_FULLGRAPH)
     records = []
     for check, found in cases.items():
-        status, detail = strict.get(check, ("pass" if found else "no samples", ""))
-        record = {"entry": entry.name, "check": check, "status": status, "detail": detail}
-        record |= {"samples": len(found), "random": sum(case.expected.random for case in found)}
-        if check in strict:
-            record["fallback"], record["fallback_detail"] = default.get(check, ("pass", ""))
-            record["stock"] = stock.get(check, ("pass",))[0]
+        result = strict.get(check, Result("no second size" if check in SYMBOLIC else "no samples"))
+        record = {"entry": entry.name, "check": check}
+        record |= {"status": result.status, "detail": result.detail, "samples": len(found)}
+        record["random"] = sum(case.calls[0].expected.random for case in found)
+        if check in SYMBOLIC and result.status == "pass":
+            record["sharing"] = result.sharing
+        if check in default:
+            record |= {"fallback": default[check].status, "fallback_detail": default[check].detail}
+            record["stock"] = stock.get(check, Result()).status
         records.append(record)
     return records

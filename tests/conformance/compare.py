@@ -7,7 +7,7 @@ from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves
 
-from tests.conformance.expected import CANONICAL, UNINITIALISED, is_eager_wrong, wider_tolerance
+from tests.conformance.allowances import CANONICAL, UNINITIALISED, is_eager_wrong, wider_tolerance
 
 # The suites of torch's that compare two ways of computing one op, as this one does.
 _SUITES = (None, "TestCommon", "TestDecomp", "TestInductorOpInfo", "TestModule")

@@ -1,31 +1,35 @@
-"""The log of a run: one line of JSON for each check, of which the latest counts."""
-
-import json
+"""What a record means for the run: a pass, an excused failure or a problem."""
 
 from tests.conformance.expected import failure_reason
+from tests.conformance.plan import SYMBOLIC, fixed_form
+
+NO_SECOND_SIZE = "Eager accepts none of its samples at a second size."
+TORCH_FAILS_TOO = "With symbolic sizes, `aot_eager` fails too."
 
 
-def append(path, records):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as log:
-        log.writelines(json.dumps(record) + "\n" for record in records)
-
-
-def load(folder):
-    """The latest record for each (entry, check), from all shards."""
-    lines = (line for path in folder.glob("*.jsonl") for line in path.read_text().splitlines())
-    records = sorted(map(json.loads, lines), key=lambda record: record["time"])
-    return {(record["entry"], record["check"]): record for record in records}
+def excuse(record):
+    """The accepted reason why this check does not pass on XLA alone, or None."""
+    name, check = record["entry"], record["check"]
+    if record["status"] == "no second size":
+        return NO_SECOND_SIZE
+    if listed := failure_reason(name, check) or failure_reason(name, fixed_form(check)):
+        return listed
+    # An error under aot_eager is no excuse for a wrong answer here.
+    if check in SYMBOLIC and record.get("stock") == record["status"]:
+        return TORCH_FAILS_TOO
+    return None
 
 
 def problem(record):
     """Why this record fails the run, or None."""
-    expected = failure_reason(record["entry"], record["check"])
     if record["status"] == "pass":
-        return "passes, but is listed as a failure" if expected else None
+        listed = failure_reason(record["entry"], record["check"])
+        # A symbolic check takes fewer samples, and may miss those for which an entry is listed.
+        stale = listed and record["check"] not in SYMBOLIC
+        return "passes, but is listed as a failure" if stale else None
     if record["status"] == "crash":
         return "crashed or hung"
     # The table cannot excuse a fault that stock AOTAutograd does not share.
     if record.get("fallback", "pass") != "pass" and record["stock"] == "pass":
         return f"{record['fallback']} with default options: {record['fallback_detail']}"
-    return None if expected else f"{record['status']}: {record['detail']}"
+    return None if excuse(record) else f"{record['status']}: {record['detail']}"

@@ -12,7 +12,9 @@ from torch.testing._internal import common_methods_invocations, common_modules
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.conformance.plan import DTYPES, MODULE_CHECKS, OP_CHECKS
+from tests.conformance.plan import DTYPE_NAMES, MODULE_CHECKS, OP_CHECKS, has_gradient
+
+DTYPES = {name: getattr(torch, name) for name in DTYPE_NAMES}
 
 # The database reseeds inside each random op, which no compiler can trace.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -25,9 +27,14 @@ class Sample:
     kwargs: dict
     # Maps the output to the part whose gradient is well defined, such as eigenvectors' magnitudes.
     differentiable_part: Callable = lambda out: out
+    # For each given tensor, the dimensions to compile with a symbolic size.
+    symbolic_dims: tuple = ()
+
+    def given(self):
+        return [t for t in tree_leaves((self.args, self.kwargs)) if isinstance(t, torch.Tensor)]
 
     def tensors(self):
-        given = [t for t in tree_leaves((self.args, self.kwargs)) if isinstance(t, torch.Tensor)]
+        given = self.given()
         is_module = isinstance(self.fn, torch.nn.Module)
         return [*given, *self.fn.parameters(), *self.fn.buffers()] if is_module else given
 
@@ -91,7 +98,7 @@ class Operator(Entry):
             check
             for check in OP_CHECKS
             if DTYPES.get(check, torch.float32)
-            in (backward or () if check == "gradient" else dtypes)
+            in (backward or () if has_gradient(check) else dtypes)
         ]
 
     def _generate(self, check, dtype):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch2xla
-from tests.conformance import expected
+from tests.conformance import allowances, expected
 from tests.conformance.check import check_entry
 from tests.conformance.results import problem
 from tests.conformance.samples import entries
@@ -44,6 +44,6 @@ def test_an_unexpected_pass_fails(monkeypatch):
 
 @recorded_torch
 def test_the_tables_name_real_entries():
-    listed = " ".join([*expected.FAILURES.values(), *expected.TOLERANCES.values()]).split()
+    listed = " ".join([*expected.FAILURES.values(), *allowances.TOLERANCES.values()]).split()
     names = {pattern.partition("@")[0] for pattern in listed if "*" not in pattern}
-    assert (names | set(expected.CANONICAL) | expected.UNINITIALISED) <= set(entries())
+    assert (names | set(allowances.CANONICAL) | allowances.UNINITIALISED) <= set(entries())
