@@ -12,7 +12,7 @@ INSTALL = $(BIN)/python -m pip install $(PINS)
 PYTEST = $(BIN)/python -m pytest
 DEV = $(BIN)/pytest $(BIN)/torch2xla
 
-.PHONY: demo install test lint conformance models endurance test-slow bench \
+.PHONY: demo install test lint conformance fuzz models endurance test-slow bench \
 	test-gpu bench-gpu gpu-setup test-versions test-oldest test-newest
 
 demo: | $(BIN)/torch2xla
@@ -28,7 +28,10 @@ lint: | $(DEV)
 	$(BIN)/mypy
 
 conformance: | $(DEV)
-	$(BIN)/python -m tests.conformance $(ARGS)
+	$(BIN)/python -m tests.conformance --jobs $(JOBS) $(ARGS)
+
+fuzz: | $(DEV)
+	$(BIN)/python -m tests.fuzz --jobs $(JOBS) $(ARGS)
 
 # Slow tests and quick ones alike.
 models endurance: | $(DEV)

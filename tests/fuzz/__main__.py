@@ -1,0 +1,3 @@
+from tests.fuzz.cli import main
+
+main()

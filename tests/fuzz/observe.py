@@ -1,0 +1,40 @@
+"""Everything that one call of a program leaves behind."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Observation:
+    # Outputs, inputs after the call, and gradients, by name.
+    values: dict[str, torch.Tensor]
+    # What must be equal to eager's, by name: dtypes, shapes, strides and shared memory.
+    facts: dict[str, object]
+
+
+def observe(function, arguments):
+    outputs = function(*arguments)
+    tensors = {f"input {i}": t for i, t in enumerate(arguments)}
+    tensors |= {f"output {i}": t for i, t in enumerate(outputs)}
+    facts, owners = {}, {}
+    for name, t in tensors.items():
+        # The stride of a dimension of length 1 addresses nothing.
+        facts[f"strides of {name}"] = [s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1]
+        facts[f"memory of {name}"] = owners.setdefault(t.untyped_storage().data_ptr(), name)
+        facts[f"requires_grad of {name}"] = t.requires_grad
+    values = tensors | _gradients(arguments, outputs)
+    for name, t in values.items():
+        facts[f"type of {name}"] = (t.dtype, tuple(t.shape))
+    return Observation({name: t.detach() for name, t in values.items()}, facts)
+
+
+def _gradients(arguments, outputs):
+    leaves = {i: t for i, t in enumerate(arguments) if t.requires_grad and t.is_leaf}
+    tracked = [t for t in outputs if t.requires_grad]
+    if not tracked:
+        return {}
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in tracked]
+    grads = torch.autograd.grad(tracked, [*leaves.values()], tangents, materialize_grads=True)
+    return {f"gradient {i}": grad for i, grad in zip(leaves, grads, strict=True)}
