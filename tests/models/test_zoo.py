@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-import torch2xla
+from tests.helpers import on_xla
 from tests.models.zoo import ZOO
 
 QUICK = ("llama",)
+# name -> why its three sizes do not share one program.
+NOT_SHARED = {}
 HEAVY_OP = re.compile(
     r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|encoder_layer|einsum|lstm|rnn|gru)"
 )
@@ -59,27 +61,45 @@ def assert_same(actual, expected):
         )
 
 
+def mark_what_varies(sizes):
+    """Marks the dimensions that differ between the inputs, so that one trace can serve them all."""
+    for versions in zip(*map(pytree.tree_leaves, sizes), strict=True):
+        if isinstance(versions[0], torch.Tensor):
+            for dim in range(versions[0].ndim):
+                if len({t.size(dim) for t in versions}) > 1:
+                    for t in versions:
+                        torch._dynamo.maybe_mark_dynamic(t, dim)
+
+
 @pytest.mark.parametrize("run", [infer, train])
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in ZOO]
 )
-def test_matches_eager_on_xla(name, run):
+def test_matches_eager_on_xla_at_three_sizes(name, run, record_property):
     torch.manual_seed(0)
-    model, inputs = ZOO[name]()
+    model, sizes = ZOO[name]()
     reference = copy.deepcopy(without_randomness(model))
     state = copy.deepcopy(model.state_dict())
-    expected = run(reference, inputs)
+    mark_what_varies(sizes)
 
-    model.compile(backend="xla_jax", options={"strict": True})
-    with torch._dynamo.config.patch(allow_rnn=True):
-        run(model, inputs)
-        # Tracing shows up in a profile too, so the second call is the one examined.
+    def from_the_start(model, inputs):
         model.zero_grad()
         model.load_state_dict(state)
-        calls = torch2xla.stats().xla_calls
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            actual = run(model, inputs)
+        return run(model, inputs)
 
-    assert_same(actual, expected)
-    assert torch2xla.stats().xla_calls > calls
+    model.compile(backend="xla_jax", options={"strict": True})
+    compiles = []
+    with torch._dynamo.config.patch(allow_rnn=True):
+        for inputs in sizes:
+            with on_xla() as grown:
+                actual = from_the_start(model, inputs)
+            assert_same(actual, from_the_start(reference, inputs))
+            compiles.append(grown.xla_compiles)
+        # Tracing shows up in a profile too, so a repeated call is the one examined.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            actual = from_the_start(model, sizes[-1])
+
+    assert_same(actual, from_the_start(reference, sizes[-1]))
     assert not {event.name for event in profile.events() if HEAVY_OP.search(event.name)}
+    record_property("xla_compiles", compiles)
+    assert name in NOT_SHARED or not any(compiles[1:]), f"compiles at each size: {compiles}"

@@ -4,38 +4,31 @@ import pytest
 import torch
 from torch import nn
 
-VOCAB = 96
-# Each builder returns a model and its keyword or positional inputs.
+from tests.models.inputs import (
+    BATCHES,
+    LENGTHS,
+    SIDES,
+    VOCAB,
+    audio,
+    ids,
+    image_batches,
+    images,
+    labelled,
+    pixel_batches,
+    pixels,
+    segmented,
+    together,
+    token_batch,
+    tokens,
+)
+
+# Each builder returns a model, and its keyword or positional inputs at three sizes.
 ZOO = {}
 
 
 def architecture(build):
     ZOO[build.__name__] = build
     return build
-
-
-def tokens(length=12):
-    """A batch of two, the second padded."""
-    mask = torch.ones(2, length, dtype=torch.long)
-    mask[1, -3:] = 0
-    return {"input_ids": torch.randint(3, VOCAB, (2, length)), "attention_mask": mask}
-
-
-def labelled():
-    batch = tokens()
-    return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
-
-
-def images(size=32):
-    return torch.randn(2, 3, size, size)
-
-
-def pixels():
-    return {"pixel_values": images()}
-
-
-def audio():
-    return {"input_values": torch.randn(2, 400)}
 
 
 def hugging_face(name, class_name, inputs, **config):
@@ -46,10 +39,10 @@ def hugging_face(name, class_name, inputs, **config):
     ZOO[name] = build
 
 
-def timm_model(name, size=32, **config):
+def timm_model(name, sides=SIDES, **config):
     def build():
         timm = pytest.importorskip("timm")
-        return timm.create_model(name, num_classes=5, **config), (images(size),)
+        return timm.create_model(name, num_classes=5, **config), images(sides)
 
     ZOO[f"timm_{name}"] = build
 
@@ -58,6 +51,7 @@ LAYER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_atte
 TEXT = dict(LAYER, vocab_size=VOCAB, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 DECODER = dict(TEXT, num_key_value_heads=2, head_dim=8, use_cache=False)
 VISION = dict(LAYER, image_size=32, patch_size=8)
+WHOLE_PATCHES = ((40, 56), (48, 40), (56, 64))
 SEQ2SEQ = dict(
     d_model=32,
     **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
@@ -86,7 +80,7 @@ hugging_face(
     cls_token_id=1,
     sep_token_id=2,
 )
-hugging_face("fnet", "FNetModel", lambda: {"input_ids": tokens()["input_ids"]}, **TEXT)
+hugging_face("fnet", "FNetModel", ids, **TEXT)
 
 # Decoders, with sliding windows in Mistral and Gemma.
 hugging_face("gpt2", "GPT2LMHeadModel", labelled, **IDS, n_embd=32, n_layer=1, n_head=4)
@@ -131,7 +125,8 @@ hugging_face(
 hugging_face(
     "mamba",
     "MambaForCausalLM",
-    lambda: tokens(6),
+    # It loops over the length in Python, so only the batch can be symbolic.
+    lambda: [token_batch(batch, 6) for batch in BATCHES],
     **IDS,
     hidden_size=16,
     state_size=4,
@@ -170,7 +165,7 @@ hugging_face("bart", "BartForConditionalGeneration", labelled, **IDS, **SEQ2SEQ)
 hugging_face(
     "whisper",
     "WhisperForConditionalGeneration",
-    lambda: {"input_features": torch.randn(2, 8, 20), "decoder_input_ids": tokens()["input_ids"]},
+    lambda: together([{"input_features": torch.randn(2, 8, 20)}] * 3, ids("decoder_input_ids")),
     **IDS,
     **SEQ2SEQ,
     num_mel_bins=8,
@@ -191,12 +186,12 @@ hugging_face(
 )
 
 # Vision and vision-language transformers.
-hugging_face("vit", "ViTForImageClassification", pixels, **VISION)
-hugging_face("dinov2", "Dinov2Model", pixels, **dict(VISION, image_size=48))
+hugging_face("vit", "ViTForImageClassification", pixel_batches, **VISION)
+hugging_face("dinov2", "Dinov2Model", lambda: pixels(WHOLE_PATCHES), **dict(VISION, image_size=48))
 hugging_face(
     "swin",
     "SwinModel",
-    pixels,
+    pixel_batches,
     image_size=32,
     patch_size=4,
     embed_dim=8,
@@ -207,7 +202,7 @@ hugging_face(
 hugging_face(
     "clip",
     "CLIPModel",
-    lambda: {**tokens(), **pixels(), "return_loss": True},
+    lambda: together(tokens(), pixels([(32, 32)] * 3), [{"return_loss": True}] * 3),
     text_config=TEXT,
     vision_config=VISION,
     projection_dim=8,
@@ -215,7 +210,7 @@ hugging_face(
 hugging_face(
     "segformer",
     "SegformerForSemanticSegmentation",
-    lambda: {**pixels(), "labels": torch.randint(3, (2, 32, 32))},
+    segmented,
     num_encoder_blocks=2,
     depths=[1, 1],
     sr_ratios=[2, 1],
@@ -232,7 +227,7 @@ hugging_face(
 hugging_face(
     "yolos",
     "YolosForObjectDetection",
-    pixels,
+    lambda: pixels(WHOLE_PATCHES),
     **dict(VISION, image_size=[48, 48]),
     num_detection_tokens=4,
 )
@@ -258,26 +253,29 @@ hugging_face(
 )
 
 # At 32 pixels its last batch norms see two values each, and eager itself is off by 7e-4.
-timm_model("test_efficientnet", size=64)
-timm_model("test_convnext", ls_init_value=1.0)
+timm_model("test_efficientnet", sides=((64, 60), (56, 52), (60, 64)))
+# It shrinks an image 32 times, without padding.
+timm_model("test_convnext", sides=((40, 36), (48, 44), (36, 56)), ls_init_value=1.0)
 
 
 @architecture
 def timm_nfnet():
     model = pytest.importorskip("timm").create_model("test_nfnet")
-    return nn.Sequential(model.stem, model.stages[0]), (images(),)
+    return nn.Sequential(model.stem, model.stages[0]), images()
 
 
 @architecture
 def timm_poolformer():
     former = pytest.importorskip("timm.models.metaformer").MetaFormer
-    return former(num_classes=5, depths=(1, 1), dims=(8, 16)), (images(),)
+    return former(num_classes=5, depths=(1, 1), dims=(8, 16)), images()
 
 
 @architecture
 def timm_mlp_mixer():
     mixer = pytest.importorskip("timm.models.mlp_mixer").MlpMixer
-    return mixer(num_classes=5, img_size=32, patch_size=8, num_blocks=1, embed_dim=16), (images(),)
+    return mixer(
+        num_classes=5, img_size=32, patch_size=8, num_blocks=1, embed_dim=16
+    ), image_batches()
 
 
 @architecture
@@ -285,27 +283,28 @@ def torchvision_resnet():
     resnet = pytest.importorskip("torchvision.models.resnet")
     model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], num_classes=5)
     model.layer3, model.layer4, model.fc = nn.Identity(), nn.Identity(), nn.Linear(128, 5)
-    return model, (images(),)
+    return model, images()
 
 
 @architecture
 def torchvision_mobilenet_v2():
     blocks = [[1, 16, 1, 1], [4, 24, 2, 2]]
     models = pytest.importorskip("torchvision.models")
-    return models.MobileNetV2(num_classes=5, inverted_residual_setting=blocks), (images(),)
+    return models.MobileNetV2(num_classes=5, inverted_residual_setting=blocks), images()
 
 
 @architecture
 def torchvision_densenet():
     models = pytest.importorskip("torchvision.models")
-    return models.DenseNet(4, (2, 1), 8, num_classes=5), (images(),)
+    return models.DenseNet(4, (2, 1), 8, num_classes=5), images()
 
 
 @architecture
 def torchvision_video_resnet():
     video = pytest.importorskip("torchvision.models.video.resnet")
     layers = [video.R2Plus1dStem(), video.BasicBlock(64, 64, video.Conv3DSimple)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1)), (torch.randn(2, 3, 4, 8, 8),)
+    clips = [(torch.randn(2, 3, frames, 8, 8),) for frames in (4, 3, 6)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1)), clips
 
 
 @architecture
@@ -323,7 +322,9 @@ def torchvision_feature_pyramid():
             return self.head(ops.roi_align(features, boxes, 3, sampling_ratio=2).flatten(1))
 
     boxes = torch.tensor([[0, 1.5, 2, 9, 12], [1, 0, 0, 15, 7.25]])
-    return BoxHead(), (images(16), images(8), boxes)
+    sides = ((8, 7), (6, 5), (7, 8))
+    fine, coarse = images([(2 * height, 2 * width) for height, width in sides]), images(sides)
+    return BoxHead(), [(*a, *b, boxes) for a, b in zip(fine, coarse, strict=True)]
 
 
 @architecture
@@ -337,7 +338,8 @@ def diffusion_unet():
         cross_attention_dim=8,
         attention_head_dim=2,
     )
-    return model, (torch.randn(2, 4, 8, 8), torch.tensor([3, 40]), torch.randn(2, 5, 8))
+    latents = [torch.randn(2, 4, *sides) for sides in ((12, 10), (10, 14), (14, 12))]
+    return model, [(x, torch.tensor([3, 40]), torch.randn(2, 5, 8)) for x in latents]
 
 
 @architecture
@@ -346,7 +348,9 @@ def diffusion_transformer():
         num_attention_heads=2, attention_head_dim=8, num_layers=1, sample_size=8
     )
     model.transformer_blocks[0].norm1.emb.class_embedder.dropout_prob = 0
-    return model, (torch.randn(2, 4, 8, 8), torch.tensor([3, 40]), torch.tensor([1, 7]))
+    return model, [
+        (torch.randn(n, 4, 8, 8), torch.randint(50, (n,)), torch.randint(10, (n,))) for n in BATCHES
+    ]
 
 
 @architecture
@@ -358,13 +362,13 @@ def lstm_tagger():
             self.lstm = nn.LSTM(8, 8, 2, batch_first=True, bidirectional=True)
             self.head = nn.Linear(16, 5)
 
-        def forward(self, ids):
-            return self.head(self.lstm(self.embed(ids))[0])
+        def forward(self, input_ids):
+            return self.head(self.lstm(self.embed(input_ids))[0])
 
-    return Tagger(), (tokens()["input_ids"],)
+    return Tagger(), ids()
 
 
 @architecture
 def torch_transformer():
     model = nn.Transformer(16, 2, 1, 1, 24, dropout=0.0, batch_first=True)
-    return model, (torch.randn(2, 6, 16), torch.randn(2, 5, 16))
+    return model, [(torch.randn(2, n, 16), torch.randn(2, n - 7, 16)) for n in LENGTHS]
