@@ -2,7 +2,7 @@
 
 import string
 
-from tests.fuzz.draft import require
+from tests.fuzz.draft import MAX_RANK, require
 
 
 def operand_for(draft, x):
@@ -69,6 +69,21 @@ def reduce(draft):
     draft.define(f"{x}.{name}({arguments})", rounds=True)
 
 
+def weighted_sum(draft):
+    """XLA has kernels of its own for a large product that is only summed."""
+    x = draft.pick()
+    dims, added = (
+        x.dims,
+        [draft.fixed(draft.one_of(2, 3, 8, 17)) for _ in range(draft.one_of(0, 1, 2))],
+    )
+    if x.tensors[0].numel() < 4096 and added:
+        added[-1] = draft.fixed(draft.random.randint(4096, 12_000) // x.tensors[0].numel() + 1)
+    dims = [draft.fixed(1) if draft.chance(0.25) else dim for dim in dims] + added
+    require(len(dims) <= MAX_RANK)
+    product = f"{x}[...{', None' * len(added)}] * {draft.new_input(dims)}"
+    draft.define(f"({product}).sum({draft.random.randrange(len(dims))})", rounds=True)
+
+
 def maximum(draft):
     # A near tie hardly changes the value, but it moves the gradient.
     x = draft.pick(exact=draft.backward)
@@ -121,5 +136,5 @@ def einsum(draft):
 
 
 POINTWISE = (unary, broadcast, broadcast_both, size_as_number)
-REDUCTIONS = (reduce, reduce, maximum, argmax, along)
+REDUCTIONS = (reduce, reduce, weighted_sum, weighted_sum, maximum, argmax, along)
 PRODUCTS = (matmul, bmm, einsum)

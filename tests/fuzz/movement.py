@@ -106,7 +106,7 @@ def topk(draft):
     x = draft.pick(exact=True)
     dim = draft.dim_of(x)
     # Which of several equal elements is chosen is open, so which gets the gradient is too.
-    has_ties = any(t.unique().numel() < t.numel() for t in x.tensors)
+    has_ties = any(t.detach().unique().numel() < t.numel() for t in x.tensors)
     source = f"{x}.detach()" if has_ties else x
     k = draft.one_of(1, 2, f"{x.size(dim)} // 2")
     draft.define(f"{source}.topk({k}, {dim}, largest={draft.chance(0.5)}).values")
