@@ -31,7 +31,9 @@ def broadcast_both(draft):
     x = draft.pick()
     dims = [draft.fixed(1) if draft.chance(0.4) else dim for dim in x.dims]
     added = draft.random.randint(0, x.rank)
-    dims.insert(added, draft.one_of(draft.fixed(draft.one_of(2, 3, 17, 64)), *x.dims))
+    dims.insert(
+        added, draft.one_of(draft.fixed(draft.one_of(2, 3, 17, 64)), *draft.dims_to_reuse(x))
+    )
     result = f"{x}.unsqueeze({added}) {draft.one_of('*', '*', '+')} {draft.new_input(dims)}"
     # XLA fuses the sum with the broadcast only if nothing else reads what lies between.
     if draft.chance(0.6):
@@ -102,7 +104,9 @@ def along(draft):
 
 
 def _columns(draft, x):
-    return draft.one_of(draft.fixed(draft.one_of(1, 2, 3, 5, 32)), draft.one_of(*x.dims))
+    return draft.one_of(
+        draft.fixed(draft.one_of(1, 2, 3, 5, 32)), draft.one_of(*draft.dims_to_reuse(x))
+    )
 
 
 def matmul(draft):

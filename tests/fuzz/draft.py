@@ -75,6 +75,12 @@ class Draft:
         dim = self.random.randrange(value.rank)
         return dim - value.rank if self.chance(0.3) else dim
 
+    def dims_to_reuse(self, value):
+        """Those of its dimensions by which it can grow, without a result of gigabytes."""
+        elements = max(t.numel() for t in value.tensors)
+        found = [dim for dim in value.dims if elements * max(dim) <= 10 * MAX_ELEMENTS]
+        return found or [self.fixed(2)]
+
     def new_input(self, dims, below=None):
         shapes = [tuple(dim[call] for dim in dims) for call in range(self.calls)]
         require(all(torch.Size(shape).numel() <= MAX_ELEMENTS for shape in shapes))

@@ -5,7 +5,7 @@ from tests.fuzz.views import sliced
 
 
 def _index_length(draft, x):
-    return draft.one_of(draft.fixed(draft.one_of(1, 3, 6)), draft.one_of(*x.dims))
+    return draft.one_of(draft.fixed(draft.one_of(1, 3, 6)), draft.one_of(*draft.dims_to_reuse(x)))
 
 
 def _indices(draft, x, dim):
