@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import runpy
 import stat
 import subprocess
 import sys
@@ -65,7 +66,6 @@ torch.testing.assert_close(small(x), model(x))
 
 import torch2xla
 from torch2xla.cache import key
-import runpy
 print(json.dumps({**vars(torch2xla.stats()), **counters["aot_autograd"]}))
 """
 

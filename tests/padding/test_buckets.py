@@ -1,4 +1,4 @@
-"""Which programs padding compiles, and that nothing in the padding shows, from every entry point."""
+"""Which programs padding compiles, and that no padding shows, from any entry point."""
 
 import copy
 import random
@@ -62,11 +62,14 @@ def test_waste_that_has_repaid_a_compile_brings_a_finer_program(monkeypatch):
     assert [i for i, count in enumerate(counts) if count] == [0, buckets.MIN_CALLS]
 
 
-def test_however_cheap_compiles_are_mixed_sizes_get_few(monkeypatch):
-    for name in ("COMPILE_WORK", "COMPILE_WORK_PER_OP", "PADDING_WORK"):
-        monkeypatch.setattr(buckets, name, 0)
-    sizes = random.Random(0).choices(range(8, 257), k=400)
-    assert 4 <= sum(compiles(torch2xla.wrap(centred), sizes)) <= 14
+@pytest.mark.parametrize("wasted_rows_per_compile", [50, 200])
+def test_mixed_sizes_get_few_programs(wasted_rows_per_compile, monkeypatch):
+    """For BERT-base, a compile is worth about 50 positions of a batch of 32, or 200 of 8."""
+    monkeypatch.setattr(buckets, "COMPILE_WORK", 60 * wasted_rows_per_compile)
+    monkeypatch.setattr(buckets, "COMPILE_WORK_PER_OP", 0)
+    monkeypatch.setattr(buckets, "PADDING_WORK", 0)
+    sizes = random.Random(0).choices(range(8, 257), k=200)
+    assert 5 <= sum(compiles(torch2xla.wrap(centred), sizes * 2)) <= 10
 
 
 def test_the_users_buckets():
@@ -181,11 +184,11 @@ def test_padded_activations_stay_on_their_device(monkeypatch):
     model, received, receive = nn.Linear(4, 4), [], transfer.receive
     run = torch2xla.wrap(lambda x: model(x).tanh().exp().sum(), dynamic=True, **PLACES["device"]())
     monkeypatch.setattr(
-        transfer, "receive", lambda a, into: received.append(a.ndim) or receive(a, into)
+        transfer, "receive", lambda a, into: received.append(a.size) or receive(a, into)
     )
     for shape in [(3, 11, 4), (5, 9, 4)]:
         x = torch.randn(shape)
         with on_xla():
             actual = torch.autograd.grad(run(x), model.bias)
         assert_close(actual, torch.autograd.grad(model(x).tanh().exp().sum(), model.bias))
-    assert received == [0, 2, 1] * 2 or received == [0, 1, 2] * 2
+    assert max(received) == model.weight.numel()

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch2xla
-from tests.helpers import counted, heavy_torch_ops
+from tests.helpers import counted, heavy_torch_ops, on_xla
 from tests.training.loops import (
     Twins,
     adamw,

@@ -21,6 +21,7 @@ from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
 from torch2xla.frontend.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
+from torch2xla.tracing.escapes import report_tangent
 
 Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
@@ -68,7 +69,10 @@ class Entry:
         self._hooked: tuple[Any, Callable[..., Any]] = (None, self._plain)
 
     def __call__(self, *args: Any) -> Any:
-        if _torch.observing_mode_active():
+        # Dynamo would give up on the function for good, if it met a tangent in its first call.
+        if has_tangent := _torch.has_tangent(args):
+            report_tangent(self._settings.options.strict)
+        if has_tangent or _torch.observing_mode_active():
             counters.count("torch_calls")
             return self._function(*args)
         run = self._for_global_hooks() if any(GLOBAL_HOOKS) else self._plain

@@ -81,6 +81,7 @@ class _Tracer:
         return aot.default_partition(joint, *args, **kwargs)
 
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
+        aot.keep_saved_tensors()
         self._differentiable = aot.differentiable_outputs()
         graph = capture(module, self._weights)
         note(graph.output_node(), first_saved=self._first_saved)

@@ -46,10 +46,7 @@ def traced_or_in_torch(
 
     def run(*args: Any) -> Any:
         if _torch.has_tangent(args):
-            cause = "This call has a forward-mode tangent, which a compiled graph would drop."
-            fallback.report(
-                cause, user_line(), _OUTCOME, strict, "For XLA, compile torch.func.jvp."
-            )
+            report_tangent(strict)
         else:
             try:
                 return compiled(*args)
@@ -61,6 +58,11 @@ def traced_or_in_torch(
         return fallback.run_in_torch(module, args)
 
     return run
+
+
+def report_tangent(strict: bool) -> None:
+    cause = "This call has a forward-mode tangent, which a compiled graph would drop."
+    fallback.report(cause, user_line(), _OUTCOME, strict, "For XLA, compile torch.func.jvp.")
 
 
 def _first_line(module: fx.GraphModule) -> str | None:

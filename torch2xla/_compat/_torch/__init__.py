@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -162,11 +162,11 @@ def input_position(placeholder: torch.fx.Node) -> int | None:
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
-def has_tangent(values: Iterable[Any]) -> bool:
-    """Whether forward-mode differentiation is following one of the values."""
+def has_tangent(values: Any) -> bool:
+    """Whether forward-mode differentiation is following a tensor in this pytree."""
     return forward_ad._current_level >= 0 and any(
         isinstance(v, torch.Tensor) and forward_ad.unpack_dual(v).tangent is not None
-        for v in values
+        for v in pytree.tree_leaves(values)
     )
 
 

@@ -23,9 +23,14 @@ DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
-    """Hands both graphs to their compilers now. No saved tensor is given up to the backward."""
-    with config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+    """Hands both graphs to their compilers now."""
+    with config.patch(force_non_lazy_backward_lowering=True):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+def keep_saved_tensors() -> None:
+    """Inside the forward compiler: no backward of ours reuses them, so retain_graph=True works."""
+    (TracingContext.get().fw_metadata.bw_donated_idxs or []).clear()  # type: ignore[union-attr]
 
 
 def differentiable_outputs() -> list[bool] | None:

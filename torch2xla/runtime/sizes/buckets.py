@@ -30,6 +30,10 @@ ACCELERATOR_SPEEDUP = 100
 PADDING_SHARE, PADDING_WORK = 0.05, 5e6
 # A finer program must also save this share of all work, over this many of its own calls.
 MIN_SHARE_SAVED, MIN_CALLS = 0.015, 8
+# A call is far smaller than its program if it wastes this share of it.
+FAR_SMALLER = 0.7
+# In compiles, the most that a first call may waste.
+LARGE_WASTE = 4
 # How far past a rounded size to look for one that suits the graph's arithmetic.
 _SEARCHED = 64
 _REMEMBERED = 4096
@@ -99,8 +103,9 @@ class Buckets:
             return next(iter(ladder), None)
         covering = [bucket for bucket in compiled if self._covers(bucket, sizes)]
         if not covering:
-            # Where one call's waste would repay a compile, the first bucket is a finer one.
-            cheap = (b for b in ladder if self._point(b).work - point.work < self._price)
+            # So large a call may have no memory to spare, so its first bucket is a finer one.
+            affordable = point.work + LARGE_WASTE * self._price
+            cheap = (b for b in ladder if self._point(b).work < affordable)
             return next(cheap, ladder[-1])
         serving = min(covering, key=self._padded_work)
         cost = self._padded_work(serving)
@@ -109,9 +114,18 @@ class Buckets:
         if self._divides(sizes):
             finer[None] = point.work
         due = [
-            b for b, work in finer.items() if self._is_repaid(b or (sizes,), serving, cost, work)
+            b
+            for b, work in finer.items()
+            if self._is_repaid((b or sizes, not b, serving), cost, work)
         ]
-        return min(due, key=finer.__getitem__) if due else serving
+        if due:
+            return min(due, key=finer.__getitem__)
+        # A call far smaller than any program does not wait for others like it.
+        saved = cost - finer[ladder[0]]
+        is_far_smaller = saved > max(
+            self._price, FAR_SMALLER * cost, MIN_SHARE_SAVED * self._work_done
+        )
+        return ladder[0] if is_far_smaller else serving
 
     def like(self, sizes: Bucket, earlier: Mapping[sympy.Basic, int]) -> Bucket | None:
         """The bucket with the values that an earlier program of this call had, if that works."""
@@ -120,15 +134,14 @@ class Buckets:
             bucket[i] = earlier.get(self._symbols[i], sizes[i])
         return tuple(bucket) if self._covers(tuple(bucket), sizes) else None
 
-    def _is_repaid(self, candidate: object, serving: Bucket, cost: float, work: float) -> bool:
+    def _is_repaid(self, change: object, cost: float, work: float) -> bool:
         if work >= cost:
             return False
-        credit = self._credits.obtain((candidate, serving), lambda: _Credit(self._work_done - cost))
+        credit = self._credits.obtain(change, lambda: _Credit(self._work_done - cost))
         credit.saved += cost - work
         credit.calls += 1
-        return credit.saved >= max(
-            self._price, MIN_SHARE_SAVED * (self._work_done - credit.work_before)
-        ) and (credit.calls >= MIN_CALLS or 2 * work < cost)
+        wanted = max(self._price, MIN_SHARE_SAVED * (self._work_done - credit.work_before))
+        return credit.saved >= wanted and credit.calls >= MIN_CALLS
 
     def _padded_work(self, bucket: Bucket) -> float:
         return self._point(bucket).work * (1 + PADDING_SHARE) + PADDING_WORK
