@@ -103,15 +103,39 @@ def _cost_table(results: Results) -> str:
         costs.append(("A tiny call, over aot_eager's (µs)", *microseconds))
     if depth := results.get("depth"):
         costs.append(("Compiling 48 layers, over 4 (s)", depth["48"], depth["4"]))
-    if mixed := results.get("mixed-lengths"):
-        costs.append(("200 mixed lengths, over eager (s)", mixed["xla"], mixed["eager"]))
     rows = [[title, f"{ours:.1f} / {base:.1f} = {ours / base:.2f}"] for title, ours, base in costs]
     return _table(["Cost", "Ratio"], rows) if rows else ""
 
 
+def _varied_table(results: Results) -> str:
+    rows = []
+    for name, result in _workloads(results, "passes").items():
+        first, second = result["passes"]
+        rivals, ours = ("eager", "inductor"), second["xla"]
+        rows.append(
+            [
+                f"{name} ({result['batches']} batches)",
+                " / ".join(f"{first[c]:.0f}" for c in (*rivals, "xla")),
+                " / ".join(f"{second[c]:.1f}" for c in (*rivals, "xla")),
+                *(f"{second[c] / ours:.2f}" for c in rivals),
+                f"{first['xla_compiles']} + {second['xla_compiles']}",
+                str(first["torch_calls"] + second["torch_calls"]),
+            ]
+        )
+    passes = [f"{which} pass: eager / Inductor / torch2xla (s)" for which in ("First", "Second")]
+    header = ["Job", *passes, "vs eager", "vs Inductor", "Compiles", "Calls in PyTorch"]
+    return _table(header, rows) if rows else ""
+
+
 def tables(results: Results) -> str:
     speed = _speed_table(results) if speedups(results) else ""
-    parts = [speed, _start_table(results), _cost_table(results), *mismatches(results)]
+    parts = [
+        speed,
+        _start_table(results),
+        _cost_table(results),
+        _varied_table(results),
+        *mismatches(results),
+    ]
     return "\n".join(filter(None, parts))
 
 

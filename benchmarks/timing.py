@@ -16,6 +16,10 @@ _SETTLE_SECONDS = 0.02
 _TURN_SECONDS = 0.15
 
 
+def settle() -> None:
+    time.sleep(_SETTLE_SECONDS)
+
+
 def timed(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     run()
@@ -31,7 +35,7 @@ def interleaved(runs: Mapping[str, Callable[[], Any]], seconds: float) -> dict[s
     deadline = time.perf_counter() + seconds
     while len(turns[names[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
         for name in names:
-            time.sleep(_SETTLE_SECONDS)
+            settle()
             samples, end = [], time.perf_counter() + _TURN_SECONDS
             while time.perf_counter() < end:
                 samples.append(timed(runs[name]))

@@ -27,15 +27,11 @@ def main(argv=None):
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     if not args.eager:
-        model = torch2xla.wrap(model, new_shapes="compile", dynamic=False)
+        model = torch2xla.wrap(model)
 
     choose = random.Random(0)
     texts = [" ".join(choose.choices(SENTENCES, k=choose.randint(1, 4))) for _ in range(args.texts)]
-    # XLA compiles each shape once, so pad to a few lengths.
-    padding = {"text": {"pad_to_multiple_of": 32}}
-    embeddings = model.encode(
-        texts, batch_size=32, processing_kwargs=padding, convert_to_tensor=True
-    )
+    embeddings = model.encode(texts, batch_size=32, convert_to_tensor=True)
 
     nearest = model.similarity(embeddings[:1], embeddings[1:]).argmax() + 1
     print(f"Nearest to {texts[0]!r}:\n  {texts[nearest]!r}")

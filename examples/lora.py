@@ -45,8 +45,7 @@ def main(argv=None):
             report_to="none",
             use_cpu=True,
         )
-        # XLA compiles each shape once, so pad to a few lengths.
-        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False, pad_to_multiple_of=32)
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
         data = [tokenizer(text) for text in texts]
         trainer = Trainer(model, settings, data_collator=collator, train_dataset=data)
         loss = trainer.train().training_loss

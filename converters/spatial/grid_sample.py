@@ -70,14 +70,14 @@ def read_pixels(pixels: Array, sizes: Sequence[Any], axes: Sequence[Any]) -> Arr
     return total
 
 
-def _sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
+def _sample(ctx: Context, x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
     channels, *sizes = x.shape[1:]
 
     def one_image(image: Array, grid: Array) -> Array:
         # The grid lists x first, the reverse of the image's axes.
         axes = [
-            _neighbours(grid[..., -1 - d], size, mode, padding, corners)
-            for d, size in enumerate(sizes)
+            _neighbours(grid[..., -1 - d], ctx.real.count(x.shape, [2 + d]), mode, padding, corners)
+            for d in range(len(sizes))
         ]
         pixels = image.reshape(channels, math.prod(sizes)).T
         return jnp.moveaxis(read_pixels(pixels, sizes, axes), -1, 0)
@@ -100,7 +100,7 @@ def grid_sample(
     padding: int = ZEROS,
     corners: bool = True,
 ) -> Array:
-    return _sample(x, grid, mode, padding, corners)
+    return _sample(ctx, x, grid, mode, padding, corners)
 
 
 @converter(
@@ -111,7 +111,7 @@ def grid_sample(
 def grid_sample_backward(
     ctx: Context, grad: Array, x: Array, grid: Array, *settings: Any
 ) -> tuple[Array | None, ...]:
-    _, pull = jax.vjp(lambda x, grid: _sample(x, grid, *settings[:3]), widen(x), widen(grid))
+    _, pull = jax.vjp(lambda x, grid: _sample(ctx, x, grid, *settings[:3]), widen(x), widen(grid))
     return as_results(ctx, pull(widen(grad)))
 
 

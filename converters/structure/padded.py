@@ -44,7 +44,7 @@ def filled(ctx: Context, x: Array, value: Any) -> Array:
 
 def _rebased(position: Array, before: Sequence[Any], after: Sequence[Any]) -> Array:
     """The position's digits under the sizes `before`, read under the sizes `after`."""
-    result, weight = jnp.zeros_like(position), 1
+    result, weight = jnp.zeros_like(position), cast(1, position.dtype)
     for old, new in zip(before[:0:-1], after[:0:-1], strict=True):
         position, digit = jnp.divmod(position, cast(old, position.dtype))
         result, weight = result + digit * weight, weight * cast(new, position.dtype)

@@ -13,7 +13,10 @@ from tests.models.zoo import ZOO
 
 QUICK = ("llama",)
 # name -> why its three sizes do not share one program.
-NOT_SHARED = {}
+NOT_SHARED = {
+    "fnet": "A Fourier transform depends on the whole length.",
+    "torchvision_feature_pyramid": "roi_align has no padding rule.",
+}
 HEAVY_OP = re.compile(
     r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|encoder_layer|einsum|lstm|rnn|gru)"
 )

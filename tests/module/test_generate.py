@@ -68,6 +68,21 @@ def test_ten_prompts_take_few_compiles(kind):
         assert sum(assert_generates_as_eager(fast, **call).xla_compiles for call in calls) == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", {"do_sample": True, "repetition_penalty": 1.2}),
+        pytest.param("llama", {"num_beams": 2, "output_scores": True}, marks=pytest.mark.slow),
+        pytest.param("t5", {"output_hidden_states": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_batches_of_one_bucket_share_their_programs(kind, settings):
+    fast, common = wrap(tiny(kind)), {"max_new_tokens": 6, "return_dict_in_generate": True}
+    batches = [prompts(*lengths) for lengths in ((7, 5, 6), (7, 4, 7, 3), (6, 7, 2))]
+    grown = [assert_generates_as_eager(fast, **b, **common, **settings) for b in batches]
+    assert [bool(g.xla_compiles) for g in grown] == [True, False, False]
+
+
 def test_sequences_of_a_padded_batch_end_on_their_own():
     model = tiny("llama")
     batch = prompts(9, 3, 6)

@@ -62,7 +62,8 @@ def trace_key(module: fx.GraphModule) -> Key | None:
     """For a Dynamo graph. None unless it is known to cover all the code that tracing would run."""
 
     def read(node: fx.Node) -> Any:
-        value, body, meaning = node.meta.get("example_value"), None, module_path(node)
+        value, body = node.meta.get("example_value"), None
+        meaning: Any = module_path(node)
         # Tracing a changing float can make Dynamo start again, which a hit would skip.
         if node.op == "call_module" or isinstance(value, torch.SymFloat):
             raise Uncovered

@@ -1,8 +1,16 @@
-"""The few lengths that prompts and caches are padded to, since XLA compiles each shape anew."""
+"""The few sizes that prompts, batches and caches are padded to.
+
+A cache lives through many calls, so it is padded once here, and not by the backend at each call.
+"""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+
+from torch2xla._compat._torch import pytree
+from torch2xla.runtime.sizes.buckets import rounded_up
 
 MIN_PROMPT = 16
 # Where each length multiplies the programs: encoder inputs, and later turns of a chat.
@@ -19,6 +27,20 @@ def prompt_bucket(length: int, smallest: int) -> int:
     power = max(_next_power_of_two(length), smallest)
     halfway = power * 3 // 4
     return halfway if power > 128 and length <= halfway else power
+
+
+def batch_bucket(rows: int) -> int:
+    """A power of two, or above 8 halfway to one."""
+    return rounded_up(rows, 1) if rows > 8 else _next_power_of_two(rows)
+
+
+def with_rows(values: Any, rows: int, wanted: int) -> Any:
+    """Lengthens each tensor that has a batch of `rows`, by repeating the last sequence."""
+
+    def padded(x: torch.Tensor) -> torch.Tensor:
+        return edge_padded(x, 0, wanted) if x.ndim > 1 and len(x) == rows else x
+
+    return values if rows == wanted else pytree.tree_map_only(torch.Tensor, padded, values)
 
 
 def capacity_bucket(length: int, is_kept: bool) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import cache_utils as hf
 
-from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, zero_padded
+from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, with_rows, zero_padded
 from torch2xla.generation.steps import Layers
 from torch2xla.runtime.weights import residence
 
@@ -57,6 +57,8 @@ class FixedCache(hf.Cache):
         self._is_kept = getattr(real, "_is_user_defined", False)
         self.length = self._first_new = int(own.get_seq_length())
         self.capacity = 0
+        # The sequences of the batch, and how many the buffers have. Zero until the first call.
+        self.rows = self.padded_rows = 0
         self.own: Layers = _read(own)
         self.cross: Layers | None = _read(cross[0]) if cross else None
         # The encoder's length without padding. None while the real cache needs nothing of `cross`.
@@ -70,6 +72,10 @@ class FixedCache(hf.Cache):
             wanted = length if self.capacity else length + self._reserved
             self.capacity = capacity_bucket(wanted, self._is_kept)
             self.own = map_layers(self.own, self._in_new_buffer)
+
+    def set_rows(self, rows: int, padded_rows: int) -> None:
+        self.rows, self.padded_rows = rows, padded_rows
+        self.own, self.cross = with_rows((self.own, self.cross), rows, padded_rows)
 
     def keep_on_device(self) -> None:
         """For a device that torch cannot see. Whatever reads the buffers here fetches them."""
@@ -86,7 +92,7 @@ class FixedCache(hf.Cache):
         """In place, so the buffers stay XLA's. Beams of one input share its encoder states."""
         if not torch.equal(beam_idx.cpu(), torch.arange(len(beam_idx), dtype=beam_idx.dtype)):
             residence.release(chain(*self.own))
-            filled = map_layers(self.own, lambda states: states[:, :, : self.length])
+            filled = map_layers(self.own, lambda states: states[: self.rows, :, : self.length])
             map_layers(filled, lambda states: states.copy_(states[beam_idx.to(states.device)]))
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -99,9 +105,9 @@ class FixedCache(hf.Cache):
         """The real cache, as eager would have left it."""
         own, *cross = _parts(self.real)
         residence.fetch(*chain(*self.own))
-        _append(own, self.own, self._first_new, self.length)
+        _append(own, self.own, self.rows, self._first_new, self.length)
         if self.cross and self.cross_length is not None:
-            _append(cross[0], self.cross, 0, self.cross_length)
+            _append(cross[0], self.cross, self.rows, 0, self.cross_length)
             self.real.is_updated.update(dict.fromkeys(range(len(self.cross)), True))
         return self.real
 
@@ -124,7 +130,7 @@ def _read(cache: Any) -> Layers:
     return map_layers(held, by_index) if length else []
 
 
-def _append(cache: Any, layers: Layers, start: int, stop: int) -> None:
+def _append(cache: Any, layers: Layers, rows: int, start: int, stop: int) -> None:
     for index, (keys, values) in enumerate(layers):
         if keys is not None and stop > start:
-            cache.update(keys[:, :, start:stop], values[:, :, start:stop], index)
+            cache.update(keys[:rows, :, start:stop], values[:rows, :, start:stop], index)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla._compat._torch import dynamo
+from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.generation import buckets, encoder
 from torch2xla.generation.buckets import edge_padded, zero_padded
 from torch2xla.generation.cache import FixedCache, map_layers
@@ -38,6 +38,9 @@ class Decoder:
         length, wanted_logits = tokens.shape[1], inputs.get("logits_to_keep")
         is_bucketed = self._steps_keep_shape if length == 1 else self._can_pad(inputs)
         size = self._bucket(inputs, past, length) if is_bucketed else length
+        if not cache.rows:
+            rows = len(tokens)
+            cache.set_rows(rows, buckets.batch_bucket(rows) if self._can_add_rows(inputs) else rows)
         if past:
             cache.reserve(past + size)
 
@@ -57,6 +60,10 @@ class Decoder:
         if cross:
             cache.cross, cache.cross_length = cross, self._encoder_length
         fields = {k: self._cropped(k, v, length, cache.length) for k, v in fields.items()}
+        if cache.rows < cache.padded_rows:
+            fields = pytree.tree_map_only(
+                Tensor, lambda x: x[: cache.rows] if x.ndim else x, fields
+            )
         if isinstance(wanted_logits, int):
             fields["logits"] = fields["logits"][:, -wanted_logits:]
         return kind(**fields, **{CACHE: cache})
@@ -74,8 +81,9 @@ class Decoder:
         if (positions := inputs.get(self.names.positions)) is not None:
             inputs[self.names.positions] = zero_padded(positions, -1, length)
         inputs["return_dict"] = True
-        if cache.cross is not None:
-            inputs.update(self._padded_encoder_inputs(cache, inputs))
+        encoded = {} if cache.cross is None else self._padded_encoder_inputs(cache, inputs)
+        own = {name: value for name, value in inputs.items() if name not in encoded}
+        inputs = {**buckets.with_rows(own, batch, cache.padded_rows), **encoded}
         if self._is_placed:
             cache.keep_on_device()
         return dict(sorted(inputs.items()))  # Dynamo guards on the order
@@ -83,16 +91,31 @@ class Decoder:
     def _padded_encoder_inputs(self, cache: FixedCache, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._encoder_inputs is None:
             self._encoder_length = inputs["encoder_outputs"][0].shape[1]
-            self._encoder_inputs = encoder.padded_for_decoder(self.model, inputs)
+            padded = encoder.padded_for_decoder(self.model, inputs)
+            self._encoder_inputs = buckets.with_rows(padded, cache.rows, cache.padded_rows)
             size = self._encoder_inputs["encoder_outputs"][0].shape[1]
             cache.cross = map_layers(cache.cross or [], lambda x: zero_padded(x, 2, size))
         return self._encoder_inputs
 
-    def _can_pad(self, inputs: dict[str, Any]) -> bool:
+    def _knows(self, inputs: dict[str, Any]) -> bool:
         """Whether we know, of every tensor, if it has an entry per token. Images may not."""
         known = {*self.names, *encoder.INPUTS, "token_type_ids"}
         unknown = [value for name, value in inputs.items() if name not in known]
-        return not (self.is_hooked or has_tensors(unknown) or self._shows_padding(inputs))
+        return not (self.is_hooked or has_tensors(unknown))
+
+    def _can_pad(self, inputs: dict[str, Any]) -> bool:
+        return self._knows(inputs) and not self._shows_padding(inputs)
+
+    def _can_add_rows(self, inputs: dict[str, Any]) -> bool:
+        positions = inputs.get(self.names.positions)
+        # A router's outputs have a row for each token, and its loss is over the whole batch.
+        is_routed = getattr(self.model.config, "output_router_logits", False)
+        return (
+            self._steps_keep_shape
+            and self._knows(inputs)
+            and (positions is None or positions.ndim == 2)
+            and not (is_routed or inputs.get("output_router_logits"))
+        )
 
     def _shows_padding(self, inputs: dict[str, Any]) -> bool:
         """A left-padded token has no key to see, so plain attention spreads it over all of them."""

@@ -10,8 +10,10 @@ from torch2xla._compat._torch import dynamo
 from torch2xla.frontend.compiler import call
 from torch2xla.generation.buckets import (
     MIN_COARSE_PROMPT,
+    batch_bucket,
     edge_padded,
     prompt_bucket,
+    with_rows,
     zero_padded,
 )
 from torch2xla.generation.programs import Programs
@@ -67,15 +69,16 @@ def _run_padded(model: Any, programs: Programs, inputs: dict[str, Any]) -> Any:
     size = _bucket(model, length)
     inputs["attention_mask"] = _padded_mask(inputs, tokens, size)
     inputs["input_ids"] = edge_padded(tokens, 1, size)
-    inputs = dict(sorted(inputs.items()))
+    rows = len(tokens)
+    inputs = with_rows(dict(sorted(inputs.items())), rows, batch_bucket(rows))
     output = programs.bucketed(call, inputs)(model.get_encoder(), (), inputs)
-    output.last_hidden_state = output.last_hidden_state[:, :length].contiguous()
+    output.last_hidden_state = output.last_hidden_state[:rows, :length].contiguous()
     if output.get("hidden_states"):
         output.hidden_states = tuple(
-            x if x is None else x[:, :length] for x in output.hidden_states
+            x if x is None else x[:rows, :length] for x in output.hidden_states
         )
     if output.get("attentions"):
-        output.attentions = tuple(x[..., :length, :length] for x in output.attentions)
+        output.attentions = tuple(x[:rows, ..., :length, :length] for x in output.attentions)
     return output
 
 

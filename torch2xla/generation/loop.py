@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 from torch2xla.generation import processors
+from torch2xla.generation.buckets import with_rows, zero_padded
 from torch2xla.generation.cache import FixedCache
 from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.steps import CACHE, decode_step
@@ -89,19 +90,21 @@ class _Loop:
 
     def run(self, sequences: Tensor, unfinished: Tensor) -> tuple[Tensor, Tensor]:
         """Some more tokens, and which sequences go on after them."""
-        cache, batch, new = self.cache, len(sequences), sequences.new_tensor
+        cache, rows, new = self.cache, len(sequences), sequences.new_tensor
+        batch = cache.padded_rows
+        sequences = with_rows(sequences, rows, batch)
         cache.reserve(cache.length + 1)
         size = MAX_STEPS
         if self.samples:
             size = max(1, min(size, MAX_NOISE // (batch * self.vocabulary)))
         steps = min(size, self.max_length - sequences.shape[1], cache.capacity - cache.length)
         token = sequences.new_empty(batch, 1).copy_(sequences[:, -1:])
-        inputs = self._inputs(token)
+        inputs = self._inputs(token[:rows])
         state = {
             "count": new(0),
             "token": token,
             "chosen": token.repeat(1, size),
-            "unfinished": unfinished.clone(),
+            "unfinished": zero_padded(unfinished, 0, batch),
         }
         plan = {
             "past": new(cache.length),
@@ -119,7 +122,7 @@ class _Loop:
                     self.decoder.model, inputs, cache.own, cache.cross, state, plan
                 )
             cache.length += int(done)
-        return chosen[:, : int(done)], unfinished
+        return chosen[:rows, : int(done)], unfinished[:rows]
 
     def _inputs(self, token: Tensor) -> dict[str, Any]:
         cache, names = self.cache, self.decoder.names
@@ -142,10 +145,10 @@ class _Loop:
             if device.type == "cuda"
             else torch.default_generator
         )
-        noise = plan["noise"] = torch.empty(shape, dtype=torch.float32, device=device)
+        noise = plan["noise"] = torch.ones(shape, dtype=torch.float32, device=device)
         states = []
         for row in noise[:steps]:
-            row.exponential_()
+            row[: self.cache.rows].exponential_()
             states.append(generator.get_state())
         yield
         if torch.equal(generator.get_state(), states[-1]):  # else another thread has drawn since

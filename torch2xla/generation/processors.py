@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as hf
 
+from torch2xla.generation.buckets import edge_padded
+
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 _FOREVER = 2**62
@@ -67,7 +69,8 @@ class _Translator:
     def repetition_penalty(self, processor: Any) -> Step:
         tokens = self.sequences.long().clamp(max=self.vocabulary)
         index = torch.arange(tokens.shape[1], device=tokens.device)
-        tokens.masked_fill_(index < _ignored_length(processor).to(index.device), self.vocabulary)
+        ignored = edge_padded(_ignored_length(processor).to(index.device), 0, len(tokens))
+        tokens.masked_fill_(index < ignored, self.vocabulary)
         seen = tokens.new_zeros(len(tokens), self.vocabulary + 1, dtype=torch.bool)
         return _penalize, (seen.scatter_(1, tokens, True), self.number(processor.penalty))
 

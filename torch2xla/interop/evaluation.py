@@ -29,8 +29,8 @@ def walk(graph: fx.Graph, target: Target, inputs: Sequence[Array], key: Array | 
     def evaluate(inputs: Sequence[Array], key: Array | None) -> Outcome:
         walker = Walker(target, key)
         values = walker.run(graph, inputs)
-        has_checks = walker.failure is not None and walker.checks
-        return values, walker.failure == NO_FAILURE if has_checks else None
+        failure = walker.failure if walker.checks else None
+        return values, None if failure is None else failure == NO_FAILURE
 
     return (fenced(evaluate) if target.platform in ("cpu", "any") else evaluate)(inputs, key)
 

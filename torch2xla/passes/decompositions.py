@@ -36,3 +36,21 @@ def find_decomposition(op: Any) -> Callable[..., Any] | None:
     if function := _OWN.get(op_name(op)) or _torch.decomposition_table.get(op):
         return function
     return op.decompose if _torch.is_composite(op) else None
+
+
+# These have no converter and no padding rule, and their parts have both.
+_PADDED_IN_PARTS = """
+    _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
+    _native_multi_head_attention _transformer_encoder_layer_fwd _weight_norm_interface
+    _weight_norm_interface_backward addr channel_shuffle dist norm renorm rot90
+    rrelu_with_noise_backward soft_margin_loss soft_margin_loss_backward
+"""
+
+
+def before_padding() -> dict[Any, Callable[..., Any]]:
+    """What to decompose while sizes are still symbolic, where torch can guard on them."""
+    packets = (getattr(torch.ops.aten, name, None) for name in _PADDED_IN_PARTS.split())
+    ops = (
+        op for packet in packets for op in _torch.overloads_of(packet) if not _torch.is_mutable(op)
+    )
+    return {op: function for op in ops if (function := find_decomposition(op))}

@@ -125,7 +125,7 @@ class SegmentRunner:
             example = Sizes(dict(zip(builder.symbols, shape.sizes, strict=True)))
             try:
                 padded, self.unpadded = pad(builder.graph, builder.symbols, example, self._support)
-                self.padding = padded and Padding(builder, padded, shape.target)
+                self.padding = Padding(builder, padded, shape.target) if padded else None
             except Exception as error:
                 self._give_up_padding(error)
         return self.padding
@@ -180,7 +180,7 @@ class SegmentRunner:
         return self.padding.buckets.exact_part(shape.sizes) if self.padding else shape.sizes
 
     def _served(self) -> set[tuple[int, ...]]:
-        tables = [self.programs, *([self.padding.programs] if self.padding else [])]
+        tables: list[Any] = [self.programs, *([self.padding.programs] if self.padding else [])]
         return {self._waiting_key(Shape(*key)) for table in tables for key, _ in table.items()}
 
     def _is_due(self, shape: Shape, values: Sequence[Any]) -> bool:

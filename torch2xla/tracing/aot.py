@@ -15,6 +15,7 @@ from torch2xla.graph.capture import capture
 from torch2xla.graph.facts import note
 from torch2xla.graph.ops import placeholders
 from torch2xla.options import Options
+from torch2xla.passes.decompositions import before_padding
 from torch2xla.runtime.overlap import shares_memory
 from torch2xla.tracing.checkpointing import save_random_draws
 from torch2xla.tracing.direct import Build, Run, Traced, as_callable
@@ -61,9 +62,16 @@ class _Tracer:
         self._tangent_strides: list[list[int]] = []
 
     def trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # No decompositions here: fallbacks, dispatch modes and messages all see the user's own ops.
-        compilers = {"fw_compiler": self._forward, "bw_compiler": self._backward}
-        return aot.trace(module, inputs, **compilers, partition_fn=self._partition)
+        # Fallbacks, dispatch modes and messages should see the user's own ops.
+        is_symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
+        return aot.trace(
+            module,
+            inputs,
+            fw_compiler=self._forward,
+            bw_compiler=self._backward,
+            partition_fn=self._partition,
+            decompositions=before_padding() if is_symbolic else None,
+        )
 
     def without_wrappers(self, input_count: int) -> Traced | None:
         """The graphs, if calling them is all that AOTAutograd's run-time wrappers would do."""

@@ -51,6 +51,27 @@ class Traced:
 
 
 def as_callable(traced: Traced, runs: Sequence[Run], examples: Sequence[Any]) -> Callable[..., Any]:
+    call, forward = _caller(traced, runs, examples), traced.graphs[0]
+    specs = [
+        spec_of(n) if isinstance(n, fx.Node) else None
+        for n in outputs(forward)[: facts(forward.output_node()).first_saved]
+    ]
+    dynamic = {
+        i: dims
+        for i, spec in enumerate(specs)
+        if (dims := {d for d, n in enumerate(getattr(spec, "shape", ())) if not isinstance(n, int)})
+    }
+
+    def with_marks(*args: Any) -> Any:
+        results = call(*args)
+        for i, dims in dynamic.items():
+            aot.pass_on_dynamic_dims(results[i], dims)
+        return results
+
+    return with_marks if dynamic else call
+
+
+def _caller(traced: Traced, runs: Sequence[Run], examples: Sequence[Any]) -> Callable[..., Any]:
     if len(runs) > 1:
         return _Differentiable(traced, *runs)
     [run] = runs

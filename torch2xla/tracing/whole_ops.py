@@ -9,23 +9,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch2xla._compat._torch import no_python_dispatcher, pytree
+from torch2xla._compat._torch import IS_BEFORE_2_14, no_python_dispatcher, pytree
 from torch2xla.tracing import recurrent
+
+
+def _is_symbolic(arguments: Any) -> bool:
+    """Only torch's Python rules take symbolic sizes."""
+    leaves = pytree.tree_leaves(arguments)
+    numbers = [n for x in leaves for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    return any(isinstance(n, (torch.SymInt, torch.SymFloat)) for n in numbers)
 
 
 def interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:
     """torch's Python rules make gathers and scatters of it, and round uint8 unlike its kernels."""
-    leaves = pytree.tree_leaves((args, kwargs))
-    numbers = [n for x in leaves for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    # Only the Python rules take symbolic sizes.
-    symbolic = any(isinstance(n, (torch.SymInt, torch.SymFloat)) for n in numbers)
-    with nullcontext() if symbolic else no_python_dispatcher():
+    with nullcontext() if _is_symbolic((args, kwargs)) else no_python_dispatcher():
         return torch.nn.functional.interpolate(*args, **kwargs)
 
 
 def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
     """In torch 2.11, the Python rule counts a row's padding as labels."""
-    with no_python_dispatcher():
+    needs_python = _is_symbolic((args, kwargs)) and not IS_BEFORE_2_14
+    with nullcontext() if needs_python else no_python_dispatcher():
         return torch.nn.functional.multilabel_margin_loss(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 
@@ -65,13 +66,21 @@ def function_inlined_under_grad(module: fx.GraphModule) -> str | None:
     return None
 
 
+# Has a later graph, after a graph break, take these dimensions for symbolic from its first call.
+pass_on_dynamic_dims = getattr(
+    runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None
+) or (
+    runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
+)
+
+
 def traced_strides(placeholder: fx.Node) -> list[int]:
     """At the sizes that were traced. A stride that depends on data counts as 1."""
     strides = placeholder.meta["val"].stride()
     return [s if isinstance(s, int) else s.node.hint or 1 for s in strides]
 
 
-def _sizes(inputs: Sequence[Any]) -> list[torch.SymInt]:
+def _sizes(inputs: Sequence[Any]) -> list[Any]:
     return [x for x in inputs if isinstance(x, torch.SymInt) and x.node.hint is not None]
 
 

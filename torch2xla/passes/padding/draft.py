@@ -139,7 +139,7 @@ class Value:
         """Selects the op's neutral value into the junk along these dimensions."""
         self.free(axes := self.axes(dims))
         if real := self.extents(axes):
-            self.node = self.derive(ops.filled, value, **{ops.REAL: real}).node
+            self.node = self.derive(ops.filled, value, real=real).node
         return self
 
     def extents(self, dims: int | Iterable[int] | None = None) -> list[Any]:

@@ -76,7 +76,8 @@ def pad(
     graph: fx.Graph, symbols: Sequence[sympy.Symbol], example: Sizes, converters: Converters
 ) -> tuple[Padded | None, list[fx.Node]]:
     """The padded graph, unless no symbol can be padded, and the nodes that kept some exact."""
-    padded, obstacles = frozenset(symbols), []
+    padded = frozenset(symbols)
+    obstacles: list[fx.Node] = []
     while padded:
         attempt = _Attempt(graph, set(symbols), Draft(padded, example), converters)
         try:
@@ -186,7 +187,8 @@ class _Attempt:
         site = Site(draft, node, self._copies.__getitem__, self._known)
         for name in site.args.keys() & self._converters.run_time_arguments(node):
             site.true(name)
-        result = apply(site)
+        is_empty = isinstance(spec, TensorSpec) and 0 in spec.shape
+        result = site.call_for_nothing() if is_empty else apply(site)
         if overlooked := site.overlooked():
             raise NoRule(*overlooked)
         return result.node if isinstance(result, Value) else [x.node for x in result]

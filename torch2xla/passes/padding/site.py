@@ -163,6 +163,13 @@ class Site:
             results.append(self._result(part, layouts[i] if i < len(layouts) else None))
         return results
 
+    def call_for_nothing(self) -> Value:
+        """A result with no entries has no junk. Zeros in the operands' pass an index check."""
+        for x in self._values:
+            x.fill(None, 0)
+        self._unsettled.clear()
+        return self.call()
+
     def _result(self, node: fx.Node, layout: Iterable[Dim] | None) -> Value:
         spec = spec_of(node)
         if not isinstance(spec, TensorSpec):

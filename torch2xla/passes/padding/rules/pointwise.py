@@ -24,9 +24,10 @@ _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
     normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal_functional ones_like poisson
     polar rand_like randint_like randn_like random rsub softplus_backward softshrink_backward
     uniform zero zeros_like log_sigmoid_forward log_sigmoid_backward rrelu_with_noise_functional
+    prims::convert_element_type
 """)
 def pointwise(site: Site) -> Any:
-    layout = site.broadcast(x for x in site.tensors if 0 not in x.shape)
+    layout = site.broadcast(x for x in site.tensors if x.shape != (0,))
     is_integer_division = site.name in _DIVISIONS and not site.result.dtype.is_floating_point
     if is_integer_division or site.name.startswith(_WARY):
         for x in site.tensors:
@@ -50,6 +51,18 @@ def new(site: Site) -> Any:
 def arange(site: Site) -> Any:
     site.sizes("end")
     return site.call()
+
+
+@rule("masked_scatter")
+def masked_scatter(site: Site) -> Any:
+    """Both sides are read in row-major order, which padding keeps among the real entries."""
+    x, mask, source = site.x, site["mask"], site["source"]
+    if source.padded_axes():
+        # The op's check that the source is long enough would count its junk.
+        raise NoRule(*source.shape)
+    layout = site.broadcast([x, mask])
+    mask.expand(site.result.shape, layout).fill(None, False)
+    return site.call(layout)
 
 
 @rule("tril triu")

@@ -64,7 +64,16 @@ def vector_norm(site: Site) -> Any:
     return _call_reduced(site, axes)
 
 
-@rule("aminmax median.dim nanmedian.dim mode")
+@rule("aminmax")
+def extremes(site: Site) -> Any:
+    """No one value is neutral for both, so the junk repeats the last real entry."""
+    x, axes = site.x, _reduced_axes(site)
+    for d in x.padded_axes(axes):
+        x.node = x.plain(d).derive(ops.remapped, d, "replicate", x.true(d), 0).node
+    return _call_reduced(site, axes)
+
+
+@rule("median.dim nanmedian.dim mode")
 def across_exact(site: Site) -> Any:
     axes = _reduced_axes(site)
     if padded := site.x.padded_axes(axes):

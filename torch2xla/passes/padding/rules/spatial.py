@@ -24,7 +24,13 @@ def convolution(site: Site) -> Any:
     # Only then does a real window reach past the real entries.
     if site["transposed"] or any(site.fixed("padding")):
         x.fill(space, 0)
-    return site.call(_with_space(x.free(0), site.result.shape))
+    leading = x.free(0)
+    if site.fixed("groups") == 1:
+        weight, reads = site["weight"], int(not site["transposed"])
+        site.match((x, 1), (weight, reads))
+        x.fill(1, 0)
+        leading.append(site.match((weight.fill(reads, 0), 1 - reads), (site["bias"], 0)))
+    return site.call(_with_space(leading, site.result.shape))
 
 
 @rule("convolution_backward")
@@ -33,6 +39,10 @@ def convolution_backward(site: Site) -> Any:
     site.match((grad, 0), (x, 0))
     for t in (grad, x):
         t.plain(range(2, t.ndim)).fill([0, *range(2, t.ndim)], 0)
+    if site.fixed("groups") == 1:
+        site.sizes("bias_sizes")
+        for t, dims in ((grad, [1]), (x, [1]), (site["weight"], [0, 1])):
+            t.plain(dims).fill(dims, 0)
     return site.call(x.layout)
 
 
@@ -121,10 +131,11 @@ def pixel_shuffle(site: Site) -> Any:
 
 @rule("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sample(site: Site) -> Any:
-    """The image's own sizes scale the grid, so they stay exact."""
     x, grid, grad = site["input"], site["grid"], site["grad_output"]
     batch, channels = site.match((x, 0), (grid, 0), (grad, 0)), site.match((x, 1), (grad, 1))
     points = [site.match((grid, d), (grad, d + 1)) for d in range(1, grid.ndim - 1)]
+    space = range(2, x.ndim)
+    site.tell(ops.REAL, x.plain(space).fill(space, 0).extents(space))
     grid.fill(range(grid.ndim - 1), 0)
     if grad is None:
         return site.call([batch, channels, *points])
