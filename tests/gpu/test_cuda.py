@@ -131,6 +131,32 @@ def test_adamw_updates_in_place(settings):
     assert twins.models[0][0].weight.data_ptr() == address
 
 
+def test_state_keeps_its_memory_through_many_writes():
+    cache, step = torch.zeros(2**20, device="cuda"), compile_strict(lambda x: x.add_(1).sum())
+    with on_xla():
+        for count in range(1, 6):
+            step(cache)
+            # These would take over the memory, if a write had freed it.
+            others = [torch.full_like(cache, -1) for _ in range(4)]
+            assert cache.eq(count).all() and all(other.eq(-1).all() for other in others)
+
+
+@pytest.mark.parametrize("new_shapes", ["auto", "torch"])
+def test_attentions_backward_has_the_forwards_dropout_mask_at_every_shape(new_shapes):
+    def attend(value):
+        zeros = torch.zeros_like(value)
+        return F.scaled_dot_product_attention(zeros, zeros, value, dropout_p=0.5)
+
+    fast = torch2xla.wrap(attend, dynamic=True, new_shapes=new_shapes)
+    for length in (24, 40, 33):
+        value = torch.randn(2, 2, length, 16, device="cuda", requires_grad=True)
+        with on_xla():
+            total = fast(value).square().sum()
+            (grad,) = torch.autograd.grad(total, value)
+        # The result is linear in the value, under the one mask.
+        torch.testing.assert_close((grad * value).sum(), 2 * total, rtol=1e-3, atol=0)
+
+
 def test_a_bad_label_changes_nothing():
     twins = Twins(mlp().cuda(), adamw)
     twins.run(on_gpu(batches(3)))

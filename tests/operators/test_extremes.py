@@ -1,5 +1,6 @@
 """Every elementwise op in op_db, at zeros, infinities, NaN and the limits of its dtype."""
 
+from collections import defaultdict
 from fnmatch import fnmatchcase
 
 import pytest
@@ -46,7 +47,8 @@ def values(dtype, sizes):
 
 
 def calls(infos, dtype, args):
-    found = {}
+    """What eager runs with one answer, and the rest by the reason for leaving them."""
+    found, left_out = {}, defaultdict(list)
     for info in infos:
         divides = any(word in info.name for word in ("div", "mod", "remainder"))
         given = (args[0], args[-1] | 1) if divides and not dtype.is_floating_point else args
@@ -54,10 +56,14 @@ def calls(infos, dtype, args):
             kwargs = info.sample_kwargs("cpu", dtype, args[0])[0]
             state, expected = torch.get_rng_state(), info.op(*given, **kwargs)
         except (RuntimeError, TypeError, AssertionError):
+            is_listed = dtype in info.supported_dtypes("cpu")
+            left_out["refused" if is_listed else "other dtypes"].append(info.full_name)
             continue
         if torch.equal(state, torch.get_rng_state()) and info.name != "chalf":
             found[info.full_name] = (info.op, given, kwargs, expected)
-    return found
+        else:
+            left_out["random or complex32"].append(info.full_name)
+    return found, left_out
 
 
 def mismatch(name, args, ours, expected):
@@ -76,6 +82,8 @@ def mismatch(name, args, ours, expected):
     return None if close.all() else f"{name}: inputs, ours, eager = {wrong}"
 
 
+# Of the ops that op_db lists for a dtype, how many eager may refuse for these values.
+MAX_REFUSED = 8
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8]
 
 
@@ -83,12 +91,15 @@ DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8]
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("operands", [1, 2])
-def test_elementwise_ops_at_extremes(operands, dtype):
+def test_elementwise_ops_at_extremes(operands, dtype, record_property):
     x = values(dtype, SIZES if operands == 1 else FEW_SIZES)
     args = (x,) if operands == 1 else tuple(torch.cartesian_prod(x, x).t().contiguous())
     kind = UnaryUfuncInfo if operands == 1 else BinaryUfuncInfo
-    found = calls([e.info for e in entries().values() if isinstance(e.info, kind)], dtype, args)
-    assert len(found) > 40
+    infos = [e.info for e in entries().values() if isinstance(e.info, kind)]
+    found, left_out = calls(infos, dtype, args)
+    record_property("left_out", dict(left_out))
+    assert len(found) > 40 and len(left_out["random or complex32"]) <= 2, left_out
+    assert len(left_out["refused"]) <= MAX_REFUSED, left_out["refused"]
     with on_xla():
         results = compile_strict(lambda: [op(*a, **k) for op, a, k, _ in found.values()])()
     pairs = zip(found.items(), results, strict=True)

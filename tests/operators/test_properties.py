@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, event, given, settings
 from hypothesis import strategies as st
 from torch._dynamo.exc import BackendCompilerFailed
 
 from tests.operators.checks import EXACT, assert_all_match
+from torch2xla.errors import CompileError
 
 # XLA changes kernels at around 4,096 elements.
 SHAPES = [(0,), (3, 0), (0, 5), (1,), (7, 5), (4099,), (3, 4097), (4200, 2), (17, 16, 33)]
@@ -46,14 +47,15 @@ def tensors(draw, dtypes):
 
 
 def that_eager_accepts(functions, *args):
-    def accepts(fn):
+    def accepts(name, fn):
         try:
             fn(*args)
         except (IndexError, RuntimeError):
+            event("left out, since eager refuses it", name)
             return False
         return True
 
-    return {name: fn for name, fn in functions.items() if accepts(fn)}
+    return {name: fn for name, fn in functions.items() if accepts(name, fn)}
 
 
 def reductions(dim):
@@ -137,6 +139,7 @@ def test_chains_of_views_and_writes(examples):
         x = torch.arange(torch.Size(shape).numel()).view(shape)
         try:
             assert_all_match({"chain": fn}, x, **EXACT)
-        except BackendCompilerFailed:  # AOTAutograd loses track of the strides in a few chains
+        except CompileError:  # AOTAutograd loses track of the strides in a few chains
+            event("left out, since aot_eager cannot trace it")
             with pytest.raises(BackendCompilerFailed):
                 torch.compile(fn, backend="aot_eager")(x)

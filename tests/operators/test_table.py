@@ -41,7 +41,8 @@ def test_every_registered_name_is_an_op():
 def test_every_core_op_is_covered():
     names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::")]
     ops = [resolve((n if "." in n else f"{n}.default").replace("::", ".")) for n in names]
-    core = [op for op in ops if op is not None and torch.Tag.core in op.tags]
+    assert None not in ops
+    core = [op for op in ops if torch.Tag.core in op.tags]
     assert len(core) > 180
     # Functionalisation replaces the ones that write to an argument.
     needed = [op for op in core if str(op) not in NEVER_LOWERED and not op._schema.is_mutable]

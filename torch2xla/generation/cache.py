@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import cache_utils as hf
 
+from torch2xla._compat import _transformers
 from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, with_rows, zero_padded
 from torch2xla.generation.steps import Layers
 from torch2xla.runtime.weights import residence
@@ -53,8 +54,7 @@ class FixedCache(hf.Cache):
         own, *cross = _parts(real)
         super().__init__(layers=own.layers)
         self.real, self._reserved = real, min(new_tokens, MAX_RESERVED)
-        # transformers marks a cache that the caller passed in.
-        self._is_kept = getattr(real, "_is_user_defined", False)
+        self._is_kept = _transformers.is_the_callers(real)
         self.length = self._first_new = int(own.get_seq_length())
         self.capacity = 0
         # The sequences of the batch, and how many the buffers have. Zero until the first call.

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch2xla._compat import _transformers
 from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.generation import buckets, encoder
 from torch2xla.generation.buckets import edge_padded, zero_padded
 from torch2xla.generation.cache import FixedCache, map_layers
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER, forward_step
-from torch2xla.generation.support import has_tensors, is_stock, position_limit
+from torch2xla.generation.support import has_tensors, position_limit
 from torch2xla.runtime.weights import declaring
 
 
@@ -27,7 +28,7 @@ class Decoder:
         self.names = ENCODER_DECODER if model.config.is_encoder_decoder else DECODER_ONLY
         # A hook would see the padding, and could not run once per token inside a loop.
         self.is_hooked = dynamo.has_users_hooks(model)
-        self._steps_keep_shape = is_stock(model, "_update_model_kwargs_for_generation")
+        self._steps_keep_shape = _transformers.has_stock_steps(model)
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0
         self._is_placed = declaring.placement_of(model.parameters(), programs.options) is not None

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
+from torch2xla._compat import _transformers
+from torch2xla._compat._transformers import is_stock
 from torch2xla.generation import processors
 from torch2xla.generation.buckets import with_rows, zero_padded
 from torch2xla.generation.cache import FixedCache
 from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.steps import CACHE, decode_step
-from torch2xla.generation.support import is_stock
 
 # XLA cannot be interrupted, so it comes back this often.
 MAX_STEPS = 64
@@ -36,7 +37,7 @@ def can_loop(
     records = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
     return (
         not decoder.is_hooked
-        and is_stock(model, "_update_model_kwargs_for_generation")
+        and _transformers.has_stock_steps(model)
         and (is_stock(model, "prepare_inputs_for_generation") or preparer in _PLAIN_INPUT_PREPARERS)
         and {MaxLengthCriteria} <= kinds <= {MaxLengthCriteria, EosTokenCriteria}
         and all(processors.can_translate(p, prompt.shape[1]) for p in logits_processor)
@@ -54,11 +55,7 @@ def sample(
     model_kwargs: dict[str, Any],
 ) -> Tensor:
     """The prompts with their continuations. The first token is picked in PyTorch."""
-    output = wrapper._prefill(sequences, config, model_kwargs)
-    is_encoder_decoder = wrapper.config.is_encoder_decoder
-    model_kwargs = wrapper._update_model_kwargs_for_generation(
-        output, model_kwargs, is_encoder_decoder=is_encoder_decoder
-    )
+    output, model_kwargs = _transformers.prefill(wrapper, sequences, config, model_kwargs)
     scores = logits_processor(sequences, output.logits[:, -1].to(torch.float32, copy=True))
     token = scores.softmax(-1).multinomial(1) if config.do_sample else scores.argmax(-1, True)
     sequences = torch.cat([sequences, token], dim=1)
@@ -86,7 +83,7 @@ class _Loop:
         self.max_length = min(c.max_length for c in criteria if type(c) is MaxLengthCriteria)
         stops = [c.eos_token_id.flatten() for c in criteria if type(c) is EosTokenCriteria]
         self.stops = torch.cat(stops).tolist() if stops else [-1]
-        self.pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        self.pad = _transformers.pad_token(config)
 
     def run(self, sequences: Tensor, unfinished: Tensor) -> tuple[Tensor, Tensor]:
         """Some more tokens, and which sequences go on after them."""

@@ -7,12 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
-from transformers.generation.utils import ALL_CACHE_NAMES
 
+from torch2xla._compat._transformers import CACHE
 from torch2xla.runtime.weights import residence
-
-# "past_key_values" in earlier releases of transformers.
-CACHE = ALL_CACHE_NAMES[0]
 
 # Keys and values for each layer, or Nones for a layer that shares another's.
 Layers = list[tuple[Any, Any]]

@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 from transformers.cache_utils import Cache
 
+from torch2xla._compat import _transformers
 from torch2xla._compat._torch import pytree
 
 
@@ -17,20 +17,15 @@ def why_not_static(model: Any) -> str | None:
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if not hasattr(Cache, "get_query_offset"):
         return "this release of transformers is too old"
-    if not getattr(model, "_can_compile_fullgraph", False):
+    if not _transformers.declares_static_cache(model):
         return f"{name} does not declare support for one"
-    if config._attn_implementation not in ("sdpa", "eager"):
-        return f"it uses {config._attn_implementation} attention"
+    if (attention := _transformers.attention_kind(config)) not in ("sdpa", "eager"):
+        return f"it uses {attention} attention"
     if not getattr(config, "is_causal", True):
         return "its attention is not causal"
     if model.training and getattr(model, "is_gradient_checkpointing", False):
         return "it is in training mode with gradient checkpointing"
     return None
-
-
-def is_stock(model: Any, method: str) -> bool:
-    """Whether the model has transformers' own version of a generation method."""
-    return getattr(getattr(model, method), "__func__", None) is getattr(GenerationMixin, method)
 
 
 def position_limit(model: Any) -> int:

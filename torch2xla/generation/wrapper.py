@@ -15,15 +15,16 @@ from torch.compiler import is_dynamo_compiling
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from torch2xla._compat import _torch
+from torch2xla._compat import _torch, _transformers
 from torch2xla._compat._torch import dynamo
+from torch2xla._compat._transformers import RUN_ENCODER, SAMPLE, is_stock
 from torch2xla.errors import FallbackWarning, explain, user_line
 from torch2xla.generation import encoder, loop
 from torch2xla.generation.cache import FixedCache, why_not_fixed
 from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE
-from torch2xla.generation.support import is_stock, why_not_static
+from torch2xla.generation.support import why_not_static
 
 
 def _over_fixed_cache(name: str, search: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -59,7 +60,7 @@ def _sample(
     rules = (logits_processor, stopping_criteria, generation_config)
     cache = model_kwargs[CACHE]
     if streamer is not None or synced_gpus or not loop.can_loop(cache.decoder, input_ids, *rules):
-        return GenerationMixin._sample(
+        return getattr(GenerationMixin, SAMPLE)(
             self, input_ids, *rules, synced_gpus, streamer, **model_kwargs
         )
     sequences = loop.sample(self, input_ids, *rules, model_kwargs)
@@ -83,22 +84,24 @@ class Generating:
             return cache.decoder(cache, kwargs)
         return self._xla_call(self._orig_mod, args, kwargs)
 
-    _sample = _over_fixed_cache("_sample", _sample)
-    _beam_search = _over_fixed_cache("_beam_search")
-    _assisted_decoding = _over_fixed_cache("_assisted_decoding")
-
-    def _prepare_text_encoder_decoder_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._orig_mod
-        prepare = type(model)._prepare_text_encoder_decoder_kwargs_for_generation
-        if _runs_eagerly() or hasattr(model, "hf_device_map") or not encoder.can_pad(model):
-            return prepare(self, *args, **kwargs)
-        if not is_stock(model, prepare.__name__):
-            return prepare(self, *args, **kwargs)
-        return prepare(encoder.PaddedEncoder(self, _programs(self)), *args, **kwargs)
-
     def get_compiled_call(self, compile_config: Any = None) -> Callable[..., Any]:
         """On a GPU, transformers would otherwise put Inductor on top."""
         return self.__call__
+
+
+def _run_encoder(self: Any, *args: Any, **kwargs: Any) -> Any:
+    model = self._orig_mod
+    prepare = getattr(type(model), RUN_ENCODER)
+    if _runs_eagerly() or hasattr(model, "hf_device_map") or not encoder.can_pad(model):
+        return prepare(self, *args, **kwargs)
+    if not is_stock(model, RUN_ENCODER):
+        return prepare(self, *args, **kwargs)
+    return prepare(encoder.PaddedEncoder(self, _programs(self)), *args, **kwargs)
+
+
+setattr(Generating, RUN_ENCODER, _run_encoder)
+for _name in (SAMPLE, _transformers.BEAM_SEARCH, _transformers.ASSISTED_SEARCH):
+    setattr(Generating, _name, _over_fixed_cache(_name, _sample if _name == SAMPLE else None))
 
 
 def _programs(wrapper: Any) -> Programs:
@@ -114,10 +117,7 @@ def _can_fix_cache(model: Any, search: str, kwargs: dict[str, Any]) -> bool:
     reason = why_not_static(model) or _why_not_this_call(model, search, kwargs)
     if reason is not None:
         cause = f"generate cannot use a static cache, since {reason}."
-        remedy = (
-            "The results are the same, but slower: each step with a new shape "
-            "runs in PyTorch or compiles anew, as the new_shapes option decides."
-        )
+        remedy = "The results are the same, but slower: each step has a cache of a new shape."
         warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
     return reason is None
 
@@ -126,7 +126,7 @@ def _why_not_this_call(model: Any, search: str, kwargs: dict[str, Any]) -> str |
     cache, config = kwargs.get(CACHE), kwargs["generation_config"]
     if cache is None or not config.use_cache:
         return "use_cache is off"
-    if not is_stock(model, search) or hasattr(model, "_reorder_cache"):
+    if not is_stock(model, search) or _transformers.reorders_its_own_cache(model):
         return f"{type(model).__name__} has a search of its own"
     if config.max_length is None:
         return "there is no length limit"

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
 from torch import fx
 
 from torch2xla._compat import _torch
 from torch2xla.converters import TABLE, Target
+from torch2xla.graph.editing import copy_of
 from torch2xla.graph.ops import op_name
-from torch2xla.graph.symbols import Bindings
-from torch2xla.lowering.support import legalize
+from torch2xla.graph.symbols import Bindings, Sizes
+from torch2xla.lowering.support import Support, legalize
+from torch2xla.passes.padding.pad import Padded, pad
 from torch2xla.passes.rewrites import rewrite
 from torch2xla.passes.specialize import specialize
 
@@ -19,5 +25,18 @@ def prepare(
     """A specialised copy of a captured graph, which the Walker can run."""
     static = specialize(graph, bindings, rules)
     legalize(static, target, may_write=True)
-    rewrite(static, lambda op: op_name(op) in TABLE.custom)
+    rewrite(static, _is_overridden)
     return static
+
+
+def prepare_padded(
+    graph: fx.Graph, symbols: Sequence[sympy.Symbol], example: Sizes, support: Support
+) -> tuple[Padded | None, list[fx.Node]]:
+    """As `pad`, after the rewrites that it would hinder. Its graph then goes to `prepare`."""
+    graph = copy_of(graph)
+    rewrite(graph, _is_overridden, is_specialised=False)
+    return pad(graph, symbols, example, support)
+
+
+def _is_overridden(op: Any) -> bool:
+    return op_name(op) in TABLE.custom

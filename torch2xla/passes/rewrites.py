@@ -1,4 +1,4 @@
-"""Rewrites of a specialised graph that save XLA a copy. Bypassed nodes are left as dead code."""
+"""Rewrites that save XLA a copy. Bypassed nodes are left as dead code."""
 
 from __future__ import annotations
 
@@ -17,12 +17,16 @@ aten = torch.ops.aten
 IsCall = Callable[..., bool]
 
 
-def rewrite(graph: fx.Graph, is_overridden: Callable[[Any], bool]) -> None:
+def rewrite(
+    graph: fx.Graph, is_overridden: Callable[[Any], bool], is_specialised: bool = True
+) -> None:
+    """Before padding, a convolution's own padding has to stay as its rule expects it."""
+
     def is_call(node: Any, *ops: Any) -> bool:
         return isinstance(node, fx.Node) and node.target in ops and not is_overridden(node.target)
 
     for node in graph.nodes:
-        if is_call(node, aten.convolution.default):
+        if is_specialised and is_call(node, aten.convolution.default):
             _absorb_padding(node, is_call)
         elif is_call(node, aten._scaled_dot_product_flash_attention_for_cpu.default):
             _share_key_heads(node, is_call)

@@ -20,9 +20,9 @@ from torch2xla.graph.facts import facts
 from torch2xla.graph.ops import draws_numbers, op_name, shares_a_seed, where
 from torch2xla.graph.spec import spec_of, tensor_specs
 from torch2xla.graph.symbols import Sizes
+from torch2xla.lowering.pipeline import prepare_padded
 from torch2xla.lowering.support import Support, Unlowerable
 from torch2xla.options import Contract, Options
-from torch2xla.passes.padding.pad import pad
 from torch2xla.passes.partition import Segment
 from torch2xla.runtime import fallback
 from torch2xla.runtime.building import Builder
@@ -124,7 +124,9 @@ class SegmentRunner:
             self._may_pad = False
             example = Sizes(dict(zip(builder.symbols, shape.sizes, strict=True)))
             try:
-                padded, self.unpadded = pad(builder.graph, builder.symbols, example, self._support)
+                padded, self.unpadded = prepare_padded(
+                    builder.graph, builder.symbols, example, self._support
+                )
                 self.padding = Padding(builder, padded, shape.target) if padded else None
             except Exception as error:
                 self._give_up_padding(error)

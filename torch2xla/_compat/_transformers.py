@@ -1,0 +1,54 @@
+"""Private names of transformers. Only the code for `generate` imports this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+# "past_key_values" in earlier releases of transformers.
+CACHE = ALL_CACHE_NAMES[0]
+
+# The methods of GenerationMixin that a wrapper replaces.
+SAMPLE, BEAM_SEARCH, ASSISTED_SEARCH = "_sample", "_beam_search", "_assisted_decoding"
+RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
+
+
+def is_stock(model: Any, method: str) -> bool:
+    """Whether the model has transformers' own version of a generation method."""
+    return getattr(getattr(model, method), "__func__", None) is getattr(GenerationMixin, method)
+
+
+def has_stock_steps(model: Any) -> bool:
+    """Whether the inputs go from one token to the next in the usual way."""
+    return is_stock(model, "_update_model_kwargs_for_generation")
+
+
+def reorders_its_own_cache(model: Any) -> bool:
+    return hasattr(model, "_reorder_cache")
+
+
+def declares_static_cache(model: Any) -> bool:
+    return getattr(model, "_can_compile_fullgraph", False)
+
+
+def attention_kind(config: Any) -> str:
+    return config._attn_implementation
+
+
+def is_the_callers(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def pad_token(config: Any) -> int:
+    return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def prefill(model: Any, prompt: Tensor, config: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    """The model's output for the prompt, and its inputs for the next token."""
+    output = model._prefill(prompt, config, inputs)
+    return output, model._update_model_kwargs_for_generation(
+        output, inputs, is_encoder_decoder=model.config.is_encoder_decoder
+    )
