@@ -23,7 +23,10 @@ BLOCK_ROWS = 64
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
     if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and b.ndim == 2 and a.shape[:-1] == (1,):
-        return _row_by_narrow_weight(a, b, _is_transposed(ctx, b))
+        # For one row, XLA would copy the whole weight to float32.
+        return _by_weight_as_stored(ctx, lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)])), b)[
+            :1
+        ]
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
     if b.ndim > 1 and repays_widening(ctx, *a.shape[-2:], b.shape[-1]):
@@ -37,13 +40,10 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
 
 
-def _row_by_narrow_weight(row: Array, b: Array, is_transposed: bool) -> Array:
-    """A multiply and a sum widen as they read, where a product would copy the whole weight."""
-    # Tied to the row, the widening cannot be moved out of a decode loop.
-    weight, row = map(widen, lax.optimization_barrier((b.T if is_transposed else b, row)))
-    if is_transposed:
-        return lax.reduce_sum(weight * row, (1,))[None]
-    return lax.reduce_sum(weight * row.T, (0,))[None]
+def _by_weight_as_stored(ctx: Context, a: Array, b: Array) -> Array:
+    weight, axis = (b.T, 1) if _is_transposed(ctx, b) else (b, 0)
+    dims = (((1,), (axis,)), ((), ()))
+    return lax.dot_general(a, weight, dims, preferred_element_type=widened(a.dtype))
 
 
 def _is_row_by_large_plain_weight(ctx: Context, a: Array, b: Array) -> bool:

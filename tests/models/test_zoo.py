@@ -30,6 +30,8 @@ def without_randomness(model):
         for name, value in vars(module).items():
             if re.search("drop", name) and isinstance(value, float):
                 setattr(module, name, 0.0)
+    if hasattr(getattr(model, "config", None), "layerdrop"):
+        model.config.layerdrop = 0.0
     return model
 
 

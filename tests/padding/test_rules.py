@@ -1,6 +1,7 @@
 """Each family of rules gives eager's results at several sizes, from one program for each pass."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch2xla import FallbackWarning
 
 # (batch, length) of x, which is (batch, length, 4). All of them have the bucket (8, 16).
 SIZES = [(3, 11), (5, 16), (7, 9)]
+# The length is the product of the last two, so junk lies between its real entries.
+SPLIT_SIZES = [(3, 4, 5), (5, 3, 7), (7, 6, 5)]
 W, TABLE, KERNEL = torch.randn(4, 4), torch.randn(12, 4), torch.randn(4, 4, 3, 3) / 4
 
 
@@ -109,29 +112,22 @@ def outcome(fn, x):
     generator = torch.Generator().manual_seed(0)
     tracked = [r for r in results if r.requires_grad]
     tangents = [torch.randn(r.shape, dtype=r.dtype, generator=generator) for r in tracked]
-    weights = list(fn.parameters()) if isinstance(fn, nn.Module) else []
-    return results, torch.autograd.grad(tracked, [x, *weights], tangents)
+    return results, torch.autograd.grad(tracked, x, tangents)
 
 
-def assert_one_program(fn):
+def assert_one_program(fn, all_sizes=SIZES):
     def marked(x):
-        torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+        torch._dynamo.maybe_mark_dynamic(x, list(range(x.ndim - 1)))
         return compiled(x)
 
     compiled = compile_strict(fn)
     with on_xla() as grown, warnings.catch_warnings(action="error", category=FallbackWarning):
-        for sizes in SIZES:
+        for sizes in all_sizes:
             x = torch.randn(*sizes, 4)
             expected = outcome(fn, x)
-            actual = outcome(Marked(fn, marked) if isinstance(fn, nn.Module) else marked, x)
+            actual = outcome(marked, x)
             torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     assert grown.xla_compiles == 2
-
-
-class Marked(nn.Module):
-    def __init__(self, module, forward):
-        super().__init__()
-        self.module, self.forward = module, forward
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -139,15 +135,21 @@ def test_forward_and_backward(family):
     assert_one_program(FAMILIES[family])
 
 
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[] if f == "attention" else pytest.mark.slow) for f in FAMILIES],
+)
+def test_a_length_that_a_view_merged(family):
+    assert_one_program(lambda x: FAMILIES[family](x.flatten(1, 2)), SPLIT_SIZES)
+
+
 def test_a_recurrent_layer_stops_at_the_true_length():
-    class Recurrent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = nn.LSTM(4, 3, batch_first=True, bidirectional=True)
+    """Through the op that `nn.LSTM` is traced as, since Dynamo fixes the module's length."""
+    weights = [w.detach() for w in nn.LSTM(4, 3).parameters()]
 
-        def forward(self, x):
-            out, state = self.lstm(x)
-            return out, *state
+    def both_directions(x):
+        state, scaled = [x[:, 0, :3], x[:, 1, :3]], [w * x.mean().cos() for w in weights]
+        layer = partial(torch.ops.torch2xla.rnn_layer, "lstm", x.transpose(0, 1), state, scaled)
+        return *layer(True, False), *layer(True, True)
 
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert_one_program(Recurrent())
+    assert_one_program(both_directions)

@@ -150,6 +150,7 @@ class Value:
 
     def derive(self, op: Any, *args: Any, sizes: dict[int, Size] | None = None, **kw: Any) -> Value:
         """`op(self, *args)`, which is like this tensor but for the plain dimensions in `sizes`."""
+        self.plain(list(sizes or ()))
         shape, layout = list(self.shape), list(self.layout)
         for d, size in (sizes or {}).items():
             shape[d], layout[d] = size, (size,)
