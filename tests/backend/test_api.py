@@ -55,6 +55,7 @@ def test_the_options_and_their_defaults():
         cache_dir=None,
         verify=False,
         xla_options={},
+        buckets=None,
     )
 
 

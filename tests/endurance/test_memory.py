@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import warnings
 import weakref
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,10 +11,9 @@ import pytest
 import torch
 
 import torch2xla
-from tests.helpers import compile_strict, counted, on_xla
+from tests.helpers import compile_strict, on_xla
 from tests.training.loops import adamw, batches, classify, mlp
 from torch2xla import bounded
-from torch2xla.errors import FallbackWarning
 
 MB = 2**20
 # The table of 64 programs is full after warm-up, so this bounds what evicted ones leave behind.
@@ -87,7 +85,7 @@ def test_training_steps(count, device):
 
 
 def compiled_shapes():
-    fast = compile_strict(mlp().requires_grad_(False), dynamic=True)
+    fast = torch2xla.wrap(mlp().requires_grad_(False), dynamic=True, new_shapes="compile")
     with on_xla() as grown:
         return growth(lambda i: fast(torch.randn(i + 2, 32)), 100, 1000), grown
 
@@ -100,9 +98,8 @@ def test_a_thousand_shapes_all_compiled():
 
 
 def passing_shapes(count):
-    warnings.simplefilter("ignore", FallbackWarning)
     fast = torch2xla.wrap(mlp().requires_grad_(False), dynamic=True)
-    with counted() as grown:
+    with on_xla() as grown:
         return growth(lambda i: fast(torch.randn(i + 2, 32)), 20, count), grown
 
 
@@ -110,7 +107,7 @@ def passing_shapes(count):
 def test_shapes_that_never_recur(count):
     memory, grown = alone(passing_shapes, count)
     assert memory < 20 * MB
-    assert grown.xla_compiles == 1
+    assert grown.xla_compiles <= count.bit_length() and grown.torch_calls == 0
 
 
 def executables():

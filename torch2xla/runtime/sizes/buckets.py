@@ -26,6 +26,8 @@ LEVELS = 3
 # What compiling costs, in the operations that two CPU cores would do in that time.
 COMPILE_WORK, COMPILE_WORK_PER_OP = 1e10, 5e8
 ACCELERATOR_SPEEDUP = 100
+# A program also serves later calls and later processes, so this share of its cost repays it.
+REPAYING_SHARE = 1 / 3
 # Padding itself adds selections to a program, and copies to a call.
 PADDING_SHARE, PADDING_WORK = 0.05, 5e6
 # A finer program must also save this share of all work, over this many of its own calls.
@@ -140,7 +142,8 @@ class Buckets:
         credit = self._credits.obtain(change, lambda: _Credit(self._work_done - cost))
         credit.saved += cost - work
         credit.calls += 1
-        wanted = max(self._price, MIN_SHARE_SAVED * (self._work_done - credit.work_before))
+        work_since = self._work_done - credit.work_before
+        wanted = max(REPAYING_SHARE * self._price, MIN_SHARE_SAVED * work_since)
         return credit.saved >= wanted and credit.calls >= MIN_CALLS
 
     def _padded_work(self, bucket: Bucket) -> float:
