@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
+from torch2xla.converters.reductions.reduction import summed
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.spatial.windows import pull_back
 
@@ -24,7 +25,7 @@ def _count(ctx: Context, x: Any) -> Array:
 def _reduced(ctx: Context, loss: Array, reduction: int) -> Array:
     if reduction == NONE:
         return loss
-    total = ctx.real.only(loss, range(loss.ndim)).sum()
+    total = summed(ctx, ctx.real.only(loss, range(loss.ndim)), range(loss.ndim))
     return total / cast(_count(ctx, loss), loss.dtype) if reduction == MEAN else total
 
 
@@ -56,11 +57,12 @@ def nll_loss(
     valid = (target >= 0) & (target < x.shape[axis])
     ctx.check(valid | ~counted, IndexError, "Target is out of bounds.")
     picked = widen(jnp.take_along_axis(x, target, axis, mode="clip"))
-    loss, total = jnp.where(counted, -picked * scale, 0), scale.sum()
+    loss, total = jnp.where(counted, -picked * scale, 0), summed(ctx, scale, range(scale.ndim))
     if reduction == NONE:
         loss, total = loss.squeeze(axis), total if x.ndim == 1 else jnp.zeros_like(total)
     else:
-        loss = loss.sum() / total if reduction == MEAN else loss.sum()
+        loss = summed(ctx, loss, range(loss.ndim))
+        loss = loss / total if reduction == MEAN else loss
     return cast(loss, x.dtype), cast(total, x.dtype)
 
 

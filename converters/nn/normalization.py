@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
-from torch2xla.converters.nn.softmax import row_sum
+from torch2xla.converters.reductions.reduction import summed
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
 
@@ -23,7 +23,7 @@ def _count(ctx: Context, x: Array, axes: Axes) -> Array:
 
 
 def _sum(ctx: Context, x: Array, axes: Axes) -> Array:
-    return row_sum(ctx.real.only(x, axes), axes)
+    return lax.expand_dims(summed(ctx, ctx.real.only(x, axes), axes), axes)
 
 
 def _mean(ctx: Context, x: Array, axes: Axes) -> Array:

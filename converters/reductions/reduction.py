@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +19,22 @@ from torch2xla.converters.elementwise.unary import absolute
 from torch2xla.converters.registry import aten, converter, prims
 
 Dims = int | Sequence[int] | None
+
+# The most terms that one sum over several axes takes on the CPU.
+MAX_TERMS = 256
+
+
+def summed(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
+    """XLA's CPU sum over several axes adds up to 32 terms per axis in one long chain, which is slow
+    and loses digits. So the inner axes are summed first, behind a barrier that keeps them apart."""
+    left = sorted(axes)
+    if ctx.platform == "cpu" and all(isinstance(x.shape[axis], int) for axis in left):
+        while len(left) > 1 and math.prod(x.shape[axis] for axis in left) > MAX_TERMS:
+            inner = [left.pop()]
+            while math.prod(x.shape[axis] for axis in (left[-1], *inner)) <= MAX_TERMS:
+                inner.insert(0, left.pop())
+            x = lax.optimization_barrier(lax.reduce_sum(x, inner))
+    return lax.reduce_sum(x, left)
 
 
 def reduce_max(x: Array, axes: Sequence[int]) -> Array:
@@ -35,7 +52,7 @@ def _as(out: Any, x: Array) -> Array:
 
 def _mean(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
     count = cast(ctx.real.count(x.shape, axes), x.dtype)
-    return divide(lax.reduce_sum(ctx.real.only(x, axes), axes), count)
+    return divide(summed(ctx, ctx.real.only(x, axes), axes), count)
 
 
 def _accumulated(ctx: Context, x: Array) -> Array:
@@ -45,7 +62,7 @@ def _accumulated(ctx: Context, x: Array) -> Array:
 @converter(aten.sum.default, aten.sum.dim_IntList)
 def sum_(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     x = _accumulated(ctx, x)
-    reduce = lax.reduce_or if x.dtype == np.bool_ else lax.reduce_sum
+    reduce = lax.reduce_or if x.dtype == np.bool_ else partial(summed, ctx)
     return _as(ctx.out, reduce(x, axes_of(x, dims)))
 
 
@@ -138,7 +155,7 @@ def _moments(ctx: Context, x: Array, dims: Dims, correction: Any) -> tuple[Array
     x, axes = widen(x), axes_of(x, dims)
     centre = _mean(ctx, x, axes)
     gaps = ctx.real.only(x - lax.expand_dims(centre, axes), axes)
-    squares = lax.reduce_sum(_squared_magnitude(gaps), axes)
+    squares = summed(ctx, _squared_magnitude(gaps), axes)
     count = cast(ctx.real.count(x.shape, axes), squares.dtype)
     freedom = count - (1 if correction is None else correction)
     return squares / jnp.maximum(freedom, 0), centre
@@ -169,16 +186,16 @@ def vector_norm(ctx: Context, x: Array, order: float, dims: Dims, keepdim: bool)
     axes, dtype = axes_of(x, dims), widened(ctx.out.dtype)
     x = cast(x, jnp.promote_types(x.dtype, dtype))
     if order == 0:
-        return _as(ctx.out, lax.reduce_sum(cast(x != 0, dtype), axes))
+        return _as(ctx.out, summed(ctx, cast(x != 0, dtype), axes))
     if order == 1 or math.prod(x.shape[axis] for axis in axes) == 1:
-        return _as(ctx.out, lax.reduce_sum(absolute(x), axes))
+        return _as(ctx.out, summed(ctx, absolute(x), axes))
     if math.isinf(order) and not is_empty(x):
         return _as(ctx.out, (reduce_max if order > 0 else reduce_min)(absolute(x), axes))
     if order == 2:
-        squares = lax.reduce_sum(_squared_magnitude(x), axes)
+        squares = summed(ctx, _squared_magnitude(x), axes)
         # Under jax.grad, this gives a zero vector torch's zero gradient and not NaN.
         return _as(ctx.out, where(squares == 0, 0, lax.sqrt(where(squares == 0, 1, squares))))
-    return _as(ctx.out, lax.reduce_sum(absolute(x) ** order, axes) ** (1 / order))
+    return _as(ctx.out, summed(ctx, absolute(x) ** order, axes) ** (1 / order))
 
 
 @converter(aten.logsumexp.default, promote=True)
@@ -186,7 +203,7 @@ def logsumexp(ctx: Context, x: Array, dims: Dims, keepdim: bool = False) -> Arra
     axes = axes_of(x, dims)
     peak = lax.reduce_max(lax.stop_gradient(x.real), axes)
     peak = cast(where(lax.is_finite(peak), peak, 0), x.dtype)
-    total = lax.reduce_sum(lax.exp(x - lax.expand_dims(peak, axes)), axes)
+    total = summed(ctx, lax.exp(x - lax.expand_dims(peak, axes)), axes)
     return _as(ctx.out, lax.log(total) + peak)
 
 

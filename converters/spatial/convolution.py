@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.reductions.reduction import summed
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
 from torch2xla.converters.spatial import convolution_products as products
@@ -139,5 +140,5 @@ def convolution_backward(
             grad_x = linear.forward(grad) if transposed else linear.backward(grad)
         if output_mask[1]:
             grad_weight = linear.weight_gradient(wide, narrow)
-    grad_bias = lax.reduce_sum(widen(grad), (0, *range(2, grad.ndim)))
+    grad_bias = summed(ctx, widen(grad), (0, *range(2, grad.ndim)))
     return as_results(ctx, [grad_x, grad_weight, grad_bias])

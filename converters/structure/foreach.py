@@ -89,7 +89,12 @@ def norm(ctx: Context, xs: Sequence[Array], order: float = 2) -> list[Array]:
 @converter(aten._foreach_powsum.Scalar)
 def powsum(ctx: Context, xs: Sequence[Array], order: float = 2) -> list[Array]:
     return [
-        cast((cast(unary.absolute(x), widened(out.dtype)) ** order).sum(), out.dtype)
+        cast(
+            reduction.summed(
+                ctx, cast(unary.absolute(x), widened(out.dtype)) ** order, range(x.ndim)
+            ),
+            out.dtype,
+        )
         for out, x in zip(ctx.out, xs, strict=True)
     ]
 

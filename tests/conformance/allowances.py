@@ -9,6 +9,10 @@ TOLERANCES = {
     ("The gradient multiplies three inverses, which magnifies their rounding.", 1e-4): (
         "linalg.pinv.hermitian@gradient"
     ),
+    (
+        "Scores reach hundreds and the gradient cancels. Eager's error is as large on average.",
+        1e-4,
+    ): ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu@gradient"),
 }
 
 # Eager's CPU kernel gives NaN for these, so its float64 result is the reference.

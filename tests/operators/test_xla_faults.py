@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch2xla
-from tests.helpers import assert_matches_eager
+from tests.helpers import assert_matches_eager, compile_strict, on_xla
 from tests.operators.checks import EXACT, assert_all_match
 from torch2xla.runtime import building
 
@@ -127,3 +127,23 @@ def test_a_thin_batched_product_that_is_transposed_twice(sizes):
 
     a, b = (torch.rand(2, *shape, requires_grad=True) for shape in (sizes[:2], sizes[1:]))
     assert_matches_eager(fn, a, b, grad=True, atol=1e-4, rtol=1e-5)
+
+
+def test_a_long_sum_over_several_axes_keeps_its_digits():
+    def sums(x):
+        return x.sum((0, 2, 3)), x.mean((0, 2, 3)), F.mse_loss(x, x.flip(0))
+
+    assert_matches_eager(sums, torch.rand(32, 16, 32, 32), rtol=5e-7, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_with_eagers_rounding_at_every_size(mode):
+    def resized(x):
+        return F.interpolate(x, (9, 7), mode=mode), F.upsample_bilinear(x, scale_factor=1.7)
+
+    compiled = compile_strict(resized)
+    for shape in [(2, 3, 4, 4), (2, 3, 6, 5), (4, 3, 7, 11)]:
+        x = torch.randint(256, shape, dtype=torch.uint8)
+        with on_xla():
+            torch.testing.assert_close(compiled(x), resized(x))

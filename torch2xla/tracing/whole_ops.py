@@ -20,10 +20,23 @@ def _is_symbolic(arguments: Any) -> bool:
     return any(isinstance(n, (torch.SymInt, torch.SymFloat)) for n in numbers)
 
 
-def interpolate(*args: Any, **kwargs: Any) -> torch.Tensor:
+def interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
     """torch's Python rules make gathers and scatters of it, and round uint8 unlike its kernels."""
-    with nullcontext() if _is_symbolic((args, kwargs)) else no_python_dispatcher():
-        return torch.nn.functional.interpolate(*args, **kwargs)
+    rounds = input.dtype == torch.uint8 and mode in ("bilinear", "bicubic")
+    needs_python = _is_symbolic((input, size, scale_factor)) and not rounds
+    with nullcontext() if needs_python else no_python_dispatcher():
+        return torch.nn.functional.interpolate(input, size, scale_factor, mode, *args, **kwargs)
+
+
+def upsample_bilinear(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return interpolate(input, *args, **kwargs, mode="bilinear", align_corners=True)
 
 
 def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -36,6 +49,8 @@ def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **recurrent.REPLACEMENTS,
     torch.nn.functional.interpolate: interpolate,
+    torch.nn.functional.upsample: interpolate,
+    torch.nn.functional.upsample_bilinear: upsample_bilinear,
     torch.nn.functional.multilabel_margin_loss: multilabel_margin_loss,
 }
 
