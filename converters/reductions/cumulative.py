@@ -15,8 +15,8 @@ from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import aten, converter
 
 
-def _running(op: Any, scan: Callable[..., Array]) -> None:
-    @converter(op)
+def _running(op: Any, scan: Callable[..., Array], rejects: Any = None) -> None:
+    @converter(op, rejects=rejects)
     def apply(ctx: Context, x: Array, dim: int) -> Array:
         x = cast(x, ctx.out.dtype)
         if x.ndim == 0 or is_empty(x):
@@ -25,9 +25,13 @@ def _running(op: Any, scan: Callable[..., Array]) -> None:
         return cast(scan(x, axis=axis_of(x, dim)), ctx.out.dtype)
 
 
+def _complex(ctx: Context, x: Any, dim: int) -> str | None:
+    return "XLA takes another branch of the complex logarithm" if x.dtype.is_complex else None
+
+
 _running(aten.cumsum.default, lax.cumsum)
 _running(aten.cumprod.default, lax.cumprod)
-_running(aten.logcumsumexp.default, lax.cumlogsumexp)
+_running(aten.logcumsumexp.default, lax.cumlogsumexp, rejects=_complex)
 
 
 def _running_extreme(op: Any, scan: Callable[..., Array]) -> None:

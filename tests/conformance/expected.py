@@ -14,6 +14,7 @@ FAILURES = {
     ),
     "The size of its result depends on data.": (
         "masked_select nonzero argwhere unique unique_consecutive bincount "
+        "nn.functional.one_hot@int64 "
         "repeat_interleave@float32,noncontiguous,int64,bool,complex64"
     ),
     "It indexes with a boolean mask, or its gradient does.": (
@@ -24,6 +25,7 @@ FAILURES = {
         "nn.functional.ctc_loss module:nn.CTCLoss linalg.lstsq*"
     ),
     "XLA has no such factorisation.": "linalg.ldl_*",
+    "XLA takes another branch of the complex logarithm.": "logcumsumexp@complex64",
     "It has no converter.": "hash_tensor",
     "A size is given as a tensor.": (
         "narrow@float32,gradient,float64,float16,bfloat16,uint8 "

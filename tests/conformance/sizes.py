@@ -27,6 +27,9 @@ def variations(sample, chooser, varied):
     tensors = sample.given()
     if not tensors or any(t.layout != torch.strided for t in tensors):
         return []
+    # segment_reduce does not check its offsets, and would read past a shortened input.
+    if "unsafe" in sample.kwargs and sample.kwargs.get("offsets") is not None:
+        return []
 
     def variation(length, only=None):
         def dims(t):
