@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.utils import counters as dynamo_counters
+from torch.testing._internal.common_utils import set_default_dtype
 
 import torch2xla
 from tests.conformance.cases import call_all, choose, eager, run
@@ -44,7 +45,11 @@ def _traces_and_compiles():
 
 
 def _mismatch(entry, check, call, outcome):
-    in_double = cache(lambda: eager(entry, call.sample.in_double(), check))
+    @cache
+    @set_default_dtype(torch.float64)  # which is what integers are promoted to
+    def in_double():
+        return eager(entry, call.sample.in_double(), check)
+
     detail = difference(entry, check, outcome, call.expected, in_double)
     return detail and f"{detail} for {call.sample}"
 

@@ -12,10 +12,13 @@ from tests.helpers import on_xla
 from tests.models.zoo import ZOO
 
 QUICK = ("llama",)
-# name -> why its three sizes do not share one program.
+# name, or name-pass -> why its three sizes do not share one program.
 NOT_SHARED = {
     "fnet": "A Fourier transform depends on the whole length.",
     "torchvision_feature_pyramid": "roi_align has no padding rule.",
+    "deformable_detr": "It makes a tensor of its sizes, so Dynamo traces each size.",
+    "swin-train": "The gradient of its pooling uses as_strided.",
+    "lstm_tagger-train": "With gradients, Dynamo traces each length of an LSTM.",
 }
 HEAVY_OP = re.compile(
     r"::.*(mm$|mm_|matmul|linear$|conv(?!ert)|attention|encoder_layer|einsum|lstm|rnn|gru)"
@@ -107,4 +110,5 @@ def test_matches_eager_on_xla_at_three_sizes(name, run, record_property):
     assert_same(actual, from_the_start(reference, sizes[-1]))
     assert not {event.name for event in profile.events() if HEAVY_OP.search(event.name)}
     record_property("xla_compiles", compiles)
-    assert name in NOT_SHARED or not any(compiles[1:]), f"compiles at each size: {compiles}"
+    is_excused = name in NOT_SHARED or f"{name}-{run.__name__}" in NOT_SHARED
+    assert is_excused or not any(compiles[1:]), f"compiles at each size: {compiles}"
