@@ -7,7 +7,8 @@ from tests.conformance.plan import covers
 FAILURES = {
     "It gives a Python value that depends on data, so Dynamo ends the graph.": (
         "item allclose equal corrcoef cov nn.functional.gaussian_nll_loss "
-        "module:nn.GaussianNLLLoss module:nn.BatchNorm1d@float32"
+        "module:nn.GaussianNLLLoss module:nn.BatchNorm1d@float32 "
+        "module:nn.BatchNorm3d@noncontiguous"
     ),
     "torch reads the mask's values, to see whether it is causal.": (
         "module:nn.Transformer module:nn.TransformerEncoder"
