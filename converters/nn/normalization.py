@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
-from torch2xla.converters.reductions.reduction import summed
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
+from torch2xla.converters.sums import summed
 
 Axes = tuple[int, ...]
 

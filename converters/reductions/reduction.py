@@ -17,24 +17,9 @@ from torch2xla.converters.dtypes import cast, is_complex, widen, widened
 from torch2xla.converters.elementwise.arithmetic import divide
 from torch2xla.converters.elementwise.unary import absolute
 from torch2xla.converters.registry import aten, converter, prims
+from torch2xla.converters.sums import summed
 
 Dims = int | Sequence[int] | None
-
-# The most terms that one sum over several axes takes on the CPU.
-MAX_TERMS = 256
-
-
-def summed(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
-    """XLA's CPU sum over several axes adds up to 32 terms per axis in one long chain, which is slow
-    and loses digits. So the inner axes are summed first, behind a barrier that keeps them apart."""
-    left = sorted(axes)
-    if ctx.platform == "cpu" and all(isinstance(x.shape[axis], int) for axis in left):
-        while len(left) > 1 and math.prod(x.shape[axis] for axis in left) > MAX_TERMS:
-            inner = [left.pop()]
-            while math.prod(x.shape[axis] for axis in (left[-1], *inner)) <= MAX_TERMS:
-                inner.insert(0, left.pop())
-            x = lax.optimization_barrier(lax.reduce_sum(x, inner))
-    return lax.reduce_sum(x, left)
 
 
 def reduce_max(x: Array, axes: Sequence[int]) -> Array:

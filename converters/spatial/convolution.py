@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
-from torch2xla.converters.reductions.reduction import summed
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
 from torch2xla.converters.spatial import convolution_products as products
 from torch2xla.converters.spatial.windows import sliding_windows
+from torch2xla.converters.sums import summed
 
 
 class Correlation:

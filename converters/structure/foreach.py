@@ -14,6 +14,7 @@ from torch2xla.converters.dtypes import cast, widened
 from torch2xla.converters.elementwise import arithmetic, unary
 from torch2xla.converters.reductions import reduction
 from torch2xla.converters.registry import TABLE, aten, converter
+from torch2xla.converters.sums import summed
 from torch2xla.converters.tensors import creation
 
 
@@ -90,9 +91,7 @@ def norm(ctx: Context, xs: Sequence[Array], order: float = 2) -> list[Array]:
 def powsum(ctx: Context, xs: Sequence[Array], order: float = 2) -> list[Array]:
     return [
         cast(
-            reduction.summed(
-                ctx, cast(unary.absolute(x), widened(out.dtype)) ** order, range(x.ndim)
-            ),
+            summed(ctx, cast(unary.absolute(x), widened(out.dtype)) ** order, range(x.ndim)),
             out.dtype,
         )
         for out, x in zip(ctx.out, xs, strict=True)
