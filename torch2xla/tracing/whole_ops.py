@@ -35,8 +35,10 @@ def interpolate(
         return torch.nn.functional.interpolate(input, size, scale_factor, mode, *args, **kwargs)
 
 
-def upsample_bilinear(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return interpolate(input, *args, **kwargs, mode="bilinear", align_corners=True)
+def upsample_bilinear(
+    input: torch.Tensor, size: Any = None, scale_factor: Any = None
+) -> torch.Tensor:
+    return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 
 def multilabel_margin_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
