@@ -120,9 +120,9 @@ def test_side_effects_happen_at_every_call():
 
 
 @pytest.mark.slow
-def test_each_batch_size_is_compiled():
+def test_later_batch_sizes_share_a_program():
     twins = Twins(mlp(), adamw)
-    assert twins.run([batches(1, size)[0] for size in (8, 5, 6, 5)]).xla_compiles == 3
+    assert twins.run([batches(1, size)[0] for size in (8, 5, 6, 5)]).xla_compiles == 2
 
 
 @pytest.mark.parametrize("inside", [True, False])
