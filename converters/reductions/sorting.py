@@ -65,13 +65,13 @@ def kthvalue(ctx: Context, x: Array, k: int, dim: int, keepdim: bool) -> tuple[A
     return _pair(ctx, lax.index_in_dim(values, k - 1, axis), lax.index_in_dim(at, k - 1, axis))
 
 
-def _median(x: Array, axis: int, skip_nan: bool) -> tuple[Array, Array]:
+def _median(ctx: Context, x: Array, axis: int, skip_nan: bool) -> tuple[Array, Array]:
     values, at = sort_with_positions(x, axis)
-    numbers = jnp.sum(x == x, axis, keepdims=True, dtype=at.dtype)
+    numbers = jnp.sum(ctx.real.only(x == x, [axis], False), axis, keepdims=True, dtype=at.dtype)
     # torch takes the lower of two middle values, or else the first NaN.
     rank = jnp.maximum(numbers - 1, 0) // 2
     if not skip_nan:
-        rank = where(numbers < x.shape[axis], numbers, rank)
+        rank = where(numbers < ctx.real.count(x.shape, [axis]), numbers, rank)
     return _take(values, rank, axis), _take(at, rank, axis)
 
 
@@ -80,11 +80,11 @@ def _medians(op: Any, skip_nan: bool) -> None:
     def of_all(ctx: Context, x: Array) -> Array:
         if is_empty(x):
             return full(ctx.out, np.nan)
-        return _median(x.reshape(-1), 0, skip_nan)[0].reshape(())
+        return _median(ctx, x.reshape(-1), 0, skip_nan)[0].reshape(())
 
     @converter(op.dim)
     def along_dim(ctx: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
-        return _pair(ctx, *_median(at_least_1d(x), axis_of(x, dim), skip_nan))
+        return _pair(ctx, *_median(ctx, at_least_1d(x), axis_of(x, dim), skip_nan))
 
 
 _medians(aten.median, skip_nan=False)

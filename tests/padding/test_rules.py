@@ -40,7 +40,26 @@ def written(x):
     return y
 
 
+def solved(x):
+    matrix = x @ x.mT / 9 + torch.eye(x.shape[1])
+    factors, pivots = torch.linalg.lu_factor(matrix.flip(1))
+    return (
+        *(torch.linalg.solve(matrix, x), torch.linalg.inv(matrix), matrix.logdet()),
+        *(torch.linalg.lu_solve(factors, pivots, x), torch.linalg.cholesky(matrix)),
+        torch.linalg.svdvals(x.mT @ x),
+    )
+
+
+def unpooled(x):
+    return F.max_unpool2d(*F.max_pool2d(image(x).mT, (2, 1), return_indices=True), (2, 1))
+
+
 FAMILIES = {
+    "solvers": solved,
+    "selections": lambda x: (
+        *(*x.median(1), x.where(x > 0, torch.nan).flatten(0, 1).nanmedian(0)[0], unpooled(x)),
+        *(x.detach().median(), ids(x, 5).median(), x.detach().take(ids(x, 60) - 30)),
+    ),
     "views": lambda x: (
         (x.flatten(0, 1) @ W).view_as(x) + x,
         x.transpose(0, 2).flatten().cumsum(0),

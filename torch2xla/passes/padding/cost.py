@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from torch2xla.graph.spec import Size, spec_of, tensor_specs
 
 # Writing one element takes about as long as this many operations of a matrix product.
 _PER_ELEMENT = 20
+_FACTORISES = re.compile(r"cholesky|solve|linalg_(inv|lu|det|slogdet|matrix_exp)")
 
 
 class Work:
@@ -39,6 +41,8 @@ class Work:
             self._terms[*shape, *shapes[1][1:]] += 2
         elif "scaled_dot_product" in name:
             self._terms[*shape, shapes[2][2]] += 4
+        elif _FACTORISES.search(name):
+            self._terms[*shapes[0], shapes[0][-1]] += 2
 
     def at(self, sizes: Callable[[Size], int]) -> float:
         return float(sum(n * math.prod(map(sizes, term)) for term, n in self._terms.items()))

@@ -19,6 +19,9 @@ from torch2xla.graph.symbols import Sizes
 from torch2xla.passes.padding import layouts
 from torch2xla.passes.padding.layouts import Dim, Layout, plain_layout
 
+# XLA drops a write to this index.
+NOWHERE = torch.iinfo(torch.int32).max
+
 
 class Draft:
     """In its specs a symbol stands for its bucket. True sizes are run-time inputs, at the end."""

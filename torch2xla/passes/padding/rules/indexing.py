@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch2xla.graph import padded_ops as ops
-from torch2xla.passes.padding.draft import Value
+from torch2xla.passes.padding.draft import NOWHERE, Value
 from torch2xla.passes.padding.layouts import Dim, merged
 from torch2xla.passes.padding.site import NoRule, Site, rule
 
@@ -27,7 +27,7 @@ def _for_reading(site: Site, index: Value, x: Value, dim: int, wraps: bool = Fal
 def _for_writing(site: Site, index: Value, x: Value, dim: int, wraps: bool = False) -> None:
     """Also sends the junk out of range, where XLA drops a write."""
     _for_reading(site, index, x, dim, wraps)
-    index.fill(None, torch.iinfo(torch.int32).max)
+    index.fill(None, NOWHERE)
     site.tell(ops.CHECKED, True)
 
 
@@ -55,7 +55,7 @@ def embedding_backward(site: Site) -> Any:
     grad, ids = site["grad_output"], site["indices"]
     for d in range(ids.ndim):
         site.match((grad, d), (ids, d))
-    ids.fill(None, torch.iinfo(torch.int32).max)
+    ids.fill(None, NOWHERE)
     site.sizes("num_weights")
     return site.call([site.result.shape[:1], *grad.free(-1)])
 
@@ -103,6 +103,13 @@ def index_select(site: Site) -> Any:
     if x.ndim:
         layout[dim] = merged(index.free(), site.draft.is_padded)
     return site.call(layout)
+
+
+@rule("take")
+def take(site: Site) -> Any:
+    x = site.args["self"] = site.x.reshaped([site.x.spec.numel])
+    _for_reading(site, site["index"], x, 0, wraps=True)
+    return site.call(site["index"].free())
 
 
 @rule("index_add index_copy index_reduce index_fill")

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from torch2xla.graph import padded_ops as ops
 from torch2xla.passes.padding.draft import highest, lowest
 from torch2xla.passes.padding.site import NoRule, Site, rule
@@ -16,6 +18,10 @@ _NEUTRAL = {
     **dict.fromkeys(("amax", "max", "argmax", "logsumexp"), lowest),
     **dict.fromkeys(("amin", "min", "argmin"), highest),
 }
+
+
+def _sorted_last(dtype: torch.dtype) -> Any:
+    return math.nan if dtype.is_floating_point else highest(dtype)
 
 
 def _reduced_axes(site: Site) -> list[int]:
@@ -73,7 +79,17 @@ def extremes(site: Site) -> Any:
     return _call_reduced(site, axes)
 
 
-@rule("median.dim nanmedian.dim mode")
+@rule("median nanmedian")
+def median(site: Site) -> Any:
+    x = site.x
+    if site["dim"] is None:
+        x = site.args["self"] = x.reshaped([x.spec.numel])
+    axes = x.axes(site.fixed("dim"))
+    site.tell(ops.REAL, x.plain(axes).fill(axes, _sorted_last(x.spec.dtype)).extents(axes))
+    return site.call() if site["dim"] is None else _call_reduced(site, axes)
+
+
+@rule("mode")
 def across_exact(site: Site) -> Any:
     axes = _reduced_axes(site)
     if padded := site.x.padded_axes(axes):
@@ -104,10 +120,8 @@ def running(site: Site) -> Any:
 def order(site: Site) -> Any:
     """Junk comes last, and behind real entries that equal it, since these ops are stable."""
     x, axes = site.x, site.x.axes(site.fixed("dim"))
-    last = math.nan if x.spec.dtype.is_floating_point else highest(x.spec.dtype)
-    x.plain(axes).fill(
-        axes, lowest(x.spec.dtype) if site["descending"] or site["largest"] else last
-    )
+    last = lowest if site["descending"] or site["largest"] else _sorted_last
+    x.plain(axes).fill(axes, last(x.spec.dtype))
     if site.name == "kthvalue":
         return _call_reduced(site, axes)
     site.sizes("k")

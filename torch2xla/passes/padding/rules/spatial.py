@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch2xla.graph import padded_ops as ops
 from torch2xla.graph.spec import Size
-from torch2xla.passes.padding.draft import Value, lowest
+from torch2xla.passes.padding.draft import NOWHERE, Value, lowest
 from torch2xla.passes.padding.layouts import Dim, plain_layout
 from torch2xla.passes.padding.site import NoRule, Site, rule
 
@@ -75,6 +76,18 @@ def max_pool_backward(site: Site) -> Any:
     indices = site["indices"].fill(space, 0)
     site.args["indices"] = indices.derive(ops.renumbered, *reversed(_box(x, space)))
     return site.call(x.layout)
+
+
+@rule("max_unpool2d max_unpool3d")
+def max_unpool(site: Site) -> Any:
+    draft, indices, (leading, space) = site.draft, site["indices"], _planes(site)
+    box = site.result.shape[space.start :]
+    indices = indices.fill(None, 0).derive(ops.in_range, draft.true(math.prod(box)), False, False)
+    indices = indices.derive(ops.renumbered, *reversed(draft.extent(box)))
+    site.args["indices"] = indices.fill(None, NOWHERE)
+    site.sizes("output_size")
+    site.tell(ops.CHECKED, True)
+    return site.call(_with_space(leading, site.result.shape))
 
 
 @rule("avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward")
