@@ -18,9 +18,18 @@ recorded_torch = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def one_thread():
+    """As in the whole run. With more, eager's writes to a repeated index race, as in max_unpool."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @recorded_torch
 @pytest.mark.parametrize("position", range(12))
-def test_a_seeded_entry(position):
+def test_a_seeded_entry(position, one_thread):
     chooser = random.Random(position)
     entry = chooser.choice([entry for entry in entries().values() if len(entry.checks()) > 2])
     records = check_entry(entry, chooser.sample(entry.checks(), 2))
