@@ -29,8 +29,10 @@ class Target:
     conv_precision: str = "highest"
     # The program is split over a mesh, so forms that merge or regroup dimensions cost traffic.
     sharded: bool = False
-    # Large bfloat16 products are quicker in float32, and the program is scheduled to allow it.
+    # Large 16-bit products are quicker in float32, and the program is scheduled to allow it.
     widens_products: bool = False
+    # The processor has bfloat16 products of its own, which beat that where XLA can reach them.
+    has_bfloat16: bool = False
 
 
 class Walk(Protocol):

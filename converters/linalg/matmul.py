@@ -10,6 +10,8 @@ from jax import Array, lax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
+from torch2xla.graph.ops import arguments
+from torch2xla.graph.spec import TensorSpec
 
 # Up to this many rows, the CPU multiplies faster with the weight on the left.
 FEW_ROWS = 128
@@ -22,11 +24,12 @@ BLOCK_ROWS = 64
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
-    if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and b.ndim == 2 and a.shape[:-1] == (1,):
-        # For one row, XLA would copy the whole weight to float32.
-        return _by_weight_as_stored(ctx, lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)])), b)[
-            :1
-        ]
+    if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2:
+        if a.shape[0] == 1:  # for one row, XLA would copy the whole weight to float32
+            two_rows = lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)]))
+            return _by_weight_as_stored(ctx, two_rows, b)[:1]
+        if ctx.target.has_bfloat16 and _left_spec(ctx).stride[1] == 1:
+            return _by_weight_as_stored(ctx, a, b)
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
     if b.ndim > 1 and repays_widening(ctx, *a.shape[-2:], b.shape[-1]):
@@ -40,7 +43,12 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
 
 
+def _left_spec(ctx: Context) -> TensorSpec:
+    return ctx.spec("mat1" if "mat1" in arguments(ctx.node) else "self")
+
+
 def _by_weight_as_stored(ctx: Context, a: Array, b: Array) -> Array:
+    """With a transpose in between, XLA would not use the processor's bfloat16 instructions."""
     weight, axis = (b.T, 1) if _is_transposed(ctx, b) else (b, 0)
     dims = (((1,), (axis,)), ((), ()))
     return lax.dot_general(a, weight, dims, preferred_element_type=widened(a.dtype))

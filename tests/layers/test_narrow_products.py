@@ -22,6 +22,11 @@ def test_matches_eager(rows):
     assert_matches_eager(both_layouts, x, weight, bias, **ROUNDING)
 
 
+def test_gradients_of_a_layer():
+    operands = [torch.randn(size).bfloat16().requires_grad_() for size in [(32, 96), (160, 96)]]
+    assert_matches_eager(lambda x, weight: x @ weight.T, *operands, grad=True, **ROUNDING)
+
+
 def test_attention_and_its_gradients():
     operands = [torch.randn(1, 2, 32, 8).bfloat16().requires_grad_() for _ in range(3)]
     attention = nn.functional.scaled_dot_product_attention

@@ -69,4 +69,8 @@ def _precision(setting: str) -> str:
 
 # Without matrix units, XLA's bfloat16 kernels are two to three times slower than its float32 ones.
 _HAS_MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16", True)
-_CPU_TARGETS = Target("cpu", widens_products=not _HAS_MATRIX_UNITS), Target("cpu", sharded=True)
+_HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+_CPU_TARGETS = (
+    Target("cpu", widens_products=not _HAS_MATRIX_UNITS, has_bfloat16=_HAS_BFLOAT16),
+    Target("cpu", sharded=True),
+)
