@@ -108,7 +108,7 @@ def attend(
     """
     if repays_widening(ctx, query.shape[2], key.shape[2]):
         query, key, value = map(widen, (query, key, value))
-    weights, total, peak = masked_exponentials(_scores(query, key, mask, causal, scale), (3,))
+    weights, total, peak = masked_exponentials(ctx, _scores(query, key, mask, causal, scale), (3,))
     weights = weights if dropout is None else weights * dropout
     out = _contract(_by_key_head(weights, value), 3, value, 2)
     out = out.reshape(*query.shape[:3], value.shape[3]) / total
@@ -135,14 +135,14 @@ def attend_backward(
     if logsumexp.dtype == scores.dtype:
         weights = lax.exp(scores - logsumexp[..., None])
     else:  # torch 2.11 traces it as float32 for float64 inputs too
-        weights, total, _ = masked_exponentials(scores, (3,))
+        weights, total, _ = masked_exponentials(ctx, scores, (3,))
         weights = weights / total
     grad_rows = _by_key_head(grad, key)
     grad_weights = _contract(grad_rows, 3, value, 3).reshape(weights.shape)
     dropped = weights
     if dropout is not None:
         dropped, grad_weights = weights * dropout, grad_weights * dropout
-    grad_scores = weights * (grad_weights - row_sum(widen(grad) * widen(out), (3,)))
+    grad_scores = weights * (grad_weights - row_sum(ctx, widen(grad) * widen(out), (3,)))
     scaled = _by_key_head(grad_scores * _scale(query, scale), key)
     return (
         _contract(scaled, 3, key, 2).reshape(query.shape),
