@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.sync import sync
     from torch2xla.training import train_step
+    from torch2xla.warming import warm_up
 
 __all__ = [
     "Error",
@@ -31,6 +32,7 @@ __all__ = [
     "to_jax",
     "train_step",
     "unwrap",
+    "warm_up",
     "wrap",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     **dict.fromkeys(("unwrap", "wrap"), "module"),
     "sync": "runtime.sync",
     "train_step": "training",
+    "warm_up": "warming",
 }
 
 

@@ -17,6 +17,7 @@ from torch2xla.runtime.weights import declaring, frozen, residence
 from torch2xla.tracing.direct import Build, Run
 from torch2xla.tracing.escapes import traced_or_in_torch
 from torch2xla.verification.verify import VerifiedGraph
+from torch2xla.waiting import waiting
 
 
 def xla_jax(
@@ -68,7 +69,8 @@ def compile_dynamo_graph(
         with _torch.neutral_dispatch():
             for position in weights:
                 memory.realign(example_inputs[position])
-    run = traced_or_in_torch(module, example_inputs, build, options, weights)
+    with waiting(f"tracing {len(module.graph.nodes):,} calls to aten ops"):
+        run = traced_or_in_torch(module, example_inputs, build, options, weights)
     if placement is not None:
         is_padded = options.new_shapes == "auto" and any(
             isinstance(x, SymInt) for x in example_inputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,17 @@ class Stats:
     xla_calls: int
     """Runs of an XLA program."""
     torch_calls: int
-    """Runs of a graph in PyTorch, for a new shape or under a dispatch mode."""
+    """Runs of a graph in PyTorch, as for a new shape or under a dispatch mode."""
     fallback_ops: dict[str, int]
     """For each op that XLA could not take, how often it ran in PyTorch."""
+    compile_seconds: float = field(default=0.0, compare=False)
+    """How long callers have waited for tracing, compiling and the disk cache."""
 
 
 _lock = threading.Lock()
 _events: Counter[str] = Counter()
 _fallback_ops: Counter[str] = Counter()
+_seconds_waited = 0.0
 
 
 def count(event: str) -> None:
@@ -37,6 +40,12 @@ def count_fallbacks(ops: Iterable[str]) -> None:
         _fallback_ops.update(ops)
 
 
+def count_waiting(seconds: float) -> None:
+    global _seconds_waited
+    with _lock:
+        _seconds_waited += seconds
+
+
 def stats() -> Stats:
     """A snapshot of the counts since the process started."""
     with _lock:
@@ -46,4 +55,5 @@ def stats() -> Stats:
             xla_calls=_events["xla_calls"],
             torch_calls=_events["torch_calls"],
             fallback_ops=dict(_fallback_ops),
+            compile_seconds=_seconds_waited,
         )

@@ -28,9 +28,10 @@ class Options:
     verify: bool = False
     xla_options: Mapping[str, Any] = field(default_factory=dict)
     buckets: Sequence[int] | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("strict", "freeze", "verify"):
+        for name in ("strict", "freeze", "verify", "background"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require(
             "new_shapes",
@@ -63,6 +64,12 @@ class Options:
         )
         self._require("shardings", self.shardings is None or self.mesh is not None, "a mesh= too")
         self._require("device", self.device is None or self.mesh is None, "None beside a mesh")
+        for name in ("strict", "device", "mesh"):
+            self._require(
+                "background",
+                not self.background or getattr(self, name) in (None, False),
+                f"it without {name}=, under which no call can run in PyTorch meanwhile",
+            )
         self._require(
             "cache_dir",
             isinstance(self.cache_dir, bool | None) or _is_folder_name(self.cache_dir),

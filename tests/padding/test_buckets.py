@@ -47,10 +47,10 @@ def test_a_short_last_batch_leaves_no_call_to_torch():
 
 
 def test_a_size_that_had_a_program_keeps_one_where_there_is_no_rule():
-    run = torch2xla.wrap(median := lambda x: x.median())
-    assert compiles(run, [32], median) == [1]
-    assert compiles(run, [22, 32, 32], median) == [1, 1, 0]
-    with pytest.warns(FallbackWarning, match="aten.median"), counted() as grown:
+    run = torch2xla.wrap(mode := lambda x: x.mode(0)[0])
+    assert compiles(run, [32], mode) == [1]
+    assert compiles(run, [22, 32, 32], mode) == [1, 1, 0]
+    with pytest.warns(FallbackWarning, match="aten.mode"), counted() as grown:
         run(torch.randn(21, 3))
     assert grown.torch_calls == 1
 
@@ -127,9 +127,9 @@ def test_a_users_converter_sees_only_real_values(monkeypatch):
 
 
 def test_explain_names_the_op_that_keeps_a_size_exact():
-    report = torch2xla.explain(lambda x: x.median(0)[0] + x, (torch.ones(5, 3),), dynamic=True)
-    assert [op.op for op in report.exact_sizes] == ["aten.median.dim"]
-    assert "Exact sizes: aten.median.dim" in str(report)
+    report = torch2xla.explain(lambda x: x.mode(0)[0] + x, (torch.ones(5, 3),), dynamic=True)
+    assert [op.op for op in report.exact_sizes] == ["aten.mode.default"]
+    assert "Exact sizes: aten.mode.default" in str(report)
     assert report.graphs[0].programs[0].shapes == ["float32[5, 8]"]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ def explain(
     with_code = options.pop("stablehlo", False)
     fullgraph, dynamic = options.pop("fullgraph", False), options.pop("dynamic", None)
     settings = Settings(fullgraph, dynamic, options)
+    settings = replace(settings, given={**options, "background": False})
     args, kwargs = untouched.copied_arguments(example_call(args, kwargs))
     modules = untouched.modules_behind(target, (args, kwargs))
 

@@ -21,6 +21,7 @@ from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
 from torch2xla.frontend.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
+from torch2xla.runtime.sizes import seen
 from torch2xla.tracing.escapes import report_tangent
 
 Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
@@ -35,6 +36,8 @@ class Compiler:
         self.settings = settings
         # Child wrappers by their module's id, so that one that is still held is handed out again.
         self.wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # What `warm_up` has to call. Each is given a function that wraps a model for this compiler.
+        self.rehearsals: list[Callable[[Callable[[Any], Any]], None]] = []
         self._kept: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 
@@ -102,6 +105,7 @@ class Entry:
 
         # Dynamo tells graphs apart by their backend's identity.
         def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            seen.note_inputs(settings.options, dynamo.traced_frame(), module)
             compile_ = compile_graph or backend.compile_dynamo_graph
             return compile_(module, example_inputs, settings.options)
 

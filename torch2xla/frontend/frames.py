@@ -21,6 +21,7 @@ from torch2xla._compat._torch import dynamo
 from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
 from torch2xla.frontend.settings import Settings
 from torch2xla.lowering.support import remedy_for
+from torch2xla.waiting import waiting
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
 RECOMPILE_LIMIT = 64
@@ -69,7 +70,7 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code, compiles_before = frame.f_code, self._compiles
-        with dynamo.compile_lock:
+        with waiting(f"tracing {_subject(frame)}"), dynamo.compile_lock:
             raced = self._compiles != compiles_before
             if raced and code is self._entry:
                 raise CompiledMeanwhile
@@ -92,6 +93,13 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         if self._settings.options.strict:
             raise UnsupportedError(explain(cause, user_line(), remedy))
         warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+
+
+def _subject(frame: Any) -> str:
+    """The class of the module that the frame is given, or else the name of its function."""
+    given = dict(frame.f_locals)
+    modules = (type(v).__name__ for v in given.values() if issubclass(type(v), torch.nn.Module))
+    return next(modules, None) or getattr(given.get("callee"), "__name__", frame.f_code.co_name)
 
 
 def _kind_that_dynamo_skips(frame: Any) -> str | None:

@@ -54,9 +54,9 @@ class FixedCache(hf.Cache):
         own, *cross = _parts(real)
         super().__init__(layers=own.layers)
         self.real, self._reserved = real, min(new_tokens, MAX_RESERVED)
-        self._is_kept = _transformers.is_the_callers(real)
+        self.is_kept = _transformers.is_the_callers(real)
         self.length = self._first_new = int(own.get_seq_length())
-        self.capacity = 0
+        self.capacity = self.least_capacity = 0
         # The sequences of the batch, and how many the buffers have. Zero until the first call.
         self.rows = self.padded_rows = 0
         self.own: Layers = _read(own)
@@ -70,7 +70,7 @@ class FixedCache(hf.Cache):
         """Makes room for `length` tokens. New buffers take the expected new tokens too."""
         if length > self.capacity:
             wanted = length if self.capacity else length + self._reserved
-            self.capacity = capacity_bucket(wanted, self._is_kept)
+            self.capacity = capacity_bucket(max(wanted, self.least_capacity), self.is_kept)
             self.own = map_layers(self.own, self._in_new_buffer)
 
     def set_rows(self, rows: int, padded_rows: int) -> None:

@@ -13,7 +13,9 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
 from torch2xla.generation.steps import decode_step, forward_step
+from torch2xla.generation.warming import History
 from torch2xla.options import Contract, Options
+from torch2xla.runtime.warming import warm_graphs
 from torch2xla.runtime.weights import residence
 
 
@@ -28,6 +30,12 @@ class Programs:
         self._settings, self.options = settings, settings.options
         self._static = Settings(settings.fullgraph, False, {**settings.given, **_ALWAYS_COMPILE})
         self._entries: BoundedTable[Hashable, Entry] = BoundedTable()
+        self.history = History()
+
+    def warm_up(self, wrap: Callable[[Any], Any]) -> None:
+        if (model := self.history.model()) is not None:
+            self.history.rehearse(wrap(model))
+        warm_graphs(self._static.options)
 
     def bucketed(self, step: Callable[..., Any], inputs: Any, *sizes: int) -> Entry:
         """For inputs that take few shapes, which therefore always compile."""

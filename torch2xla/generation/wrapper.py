@@ -37,7 +37,9 @@ def _over_fixed_cache(name: str, search: Callable[..., Any] | None = None) -> Ca
         if _runs_eagerly() or not _can_fix_cache(model, name, kwargs):
             return getattr(type(model), name)(self, input_ids, **kwargs)
         cache = kwargs[CACHE] = FixedCache(real, config.max_length - input_ids.shape[1])
-        cache.decoder = Decoder(model, _programs(self))
+        cache.decoder = Decoder(model, programs := _programs(self))
+        if name != _transformers.ASSISTED_SEARCH:
+            programs.history.note(model, input_ids, kwargs, not _loops(input_ids, **kwargs))
         output = (search or stock)(self, input_ids, **kwargs)
         cache.write_back()
         if isinstance(output, dict) and output.get(CACHE) is cache:
@@ -45,6 +47,20 @@ def _over_fixed_cache(name: str, search: Callable[..., Any] | None = None) -> Ca
         return output
 
     return method
+
+
+def _loops(
+    input_ids: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> bool:
+    rules = (logits_processor, stopping_criteria, generation_config)
+    decoder = model_kwargs[CACHE].decoder
+    return streamer is None and not synced_gpus and loop.can_loop(decoder, input_ids, *rules)
 
 
 def _sample(
@@ -59,7 +75,7 @@ def _sample(
 ) -> Any:
     rules = (logits_processor, stopping_criteria, generation_config)
     cache = model_kwargs[CACHE]
-    if streamer is not None or synced_gpus or not loop.can_loop(cache.decoder, input_ids, *rules):
+    if not _loops(input_ids, *rules, synced_gpus, streamer, **model_kwargs):
         return getattr(GenerationMixin, SAMPLE)(
             self, input_ids, *rules, synced_gpus, streamer, **model_kwargs
         )
@@ -106,7 +122,13 @@ for _name in (SAMPLE, _transformers.BEAM_SEARCH, _transformers.ASSISTED_SEARCH):
 
 def _programs(wrapper: Any) -> Programs:
     compiler = wrapper._xla_compiler
-    return compiler.kept((Programs, type(wrapper._orig_mod)), lambda: Programs(compiler.settings))
+
+    def make() -> Programs:
+        programs = Programs(compiler.settings)
+        compiler.rehearsals.append(programs.warm_up)
+        return programs
+
+    return compiler.kept((Programs, type(wrapper._orig_mod)), make)
 
 
 def _runs_eagerly() -> bool:

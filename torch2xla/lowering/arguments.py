@@ -34,9 +34,12 @@ def operand_names(converter: Converter, op: Any) -> tuple[str, ...]:
 
 
 def converter_arguments(
-    converter: Converter, node: fx.Node, lookup: Any, promote: bool = True
+    converter: Converter, node: fx.Node, lookup: Any, default_dtype: torch.dtype | None
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Positional and keyword arguments, with `lookup(input node)` for each input."""
+    """Positional and keyword arguments, with `lookup(input node)` for each input.
+
+    Without torch's `default_dtype`, they are not promoted.
+    """
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
     if not isinstance(node.target, _torch.OpOverload):
         return list(args), dict(kwargs)
@@ -61,8 +64,8 @@ def converter_arguments(
         elif name not in _PLACEMENT and (isinstance(value, Array) or value != default):
             by_name[name] = value
 
-    if promote and (operands := operand_names(converter, node.target)):
-        convert = _promotion(converter, node, operands)
+    if default_dtype and (operands := operand_names(converter, node.target)):
+        convert = _promotion(converter, node, operands, default_dtype)
         for group in (by_position, by_name):
             group.update({name: convert(group[name]) for name in operands if name in group})
     return list(by_position.values()), by_name
@@ -72,10 +75,12 @@ def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is inspect.Parameter.empty
 
 
-def _promotion(converter: Converter, node: fx.Node, operands: tuple[str, ...]) -> Any:
+def _promotion(
+    converter: Converter, node: fx.Node, operands: tuple[str, ...], default_dtype: torch.dtype
+) -> Any:
     if converter.promote == "operands":
         named = arguments(node)
-        dtype = jax_dtype(_common_dtype([named[name] for name in operands]))
+        dtype = jax_dtype(_common_dtype([named[name] for name in operands], default_dtype))
     else:
         dtype = jax_dtype(next(tensor_specs(spec_of(node))).dtype)
     compute = widened(dtype) if converter.promote is True else dtype
@@ -91,7 +96,7 @@ def _promotion(converter: Converter, node: fx.Node, operands: tuple[str, ...]) -
     return convert
 
 
-def _common_dtype(operands: list[Any]) -> torch.dtype:
+def _common_dtype(operands: list[Any], default_dtype: torch.dtype) -> torch.dtype:
     """torch.result_type over any number of operands."""
     flat: list[Any] = []
     fx.node.map_aggregate(fx.node.map_arg(operands, spec_of), flat.append)
@@ -110,4 +115,7 @@ def _common_dtype(operands: list[Any]) -> torch.dtype:
     with _torch.neutral_dispatch():
         values = [stand_in(value) for value in flat if value is not None]
         values.sort(key=lambda value: not isinstance(value, torch.Tensor))
-        return reduce(join, values, values[0]).dtype
+        dtype = reduce(join, values, values[0]).dtype
+    # The live default may have changed, if this is a compile in the background.
+    has_floats = any(isinstance(v, torch.Tensor) and v.dtype.is_floating_point for v in values)
+    return default_dtype if dtype.is_floating_point and not has_floats else dtype

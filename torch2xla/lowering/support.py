@@ -169,7 +169,7 @@ def _why_no_converter(node: fx.Node, target: Target) -> str | None:
     def described(source: fx.Node) -> Any:
         return body_of(source) or spec_of(source)
 
-    args, kwargs = converter_arguments(converter, node, described, promote=False)
+    args, kwargs = converter_arguments(converter, node, described, None)
     no_walk: Any = None
     reason = converter.rejects(Context(node, target, no_walk), *args, **kwargs)
     return f"cannot run on XLA here: {reason}" if reason else None

@@ -41,8 +41,10 @@ class Check:
 class Walker:
     """One trace of one or more graphs, with the random state and the checks that they share."""
 
-    def __init__(self, target: Target, key: Array | None = None) -> None:
-        self.target = target
+    def __init__(
+        self, target: Target, key: Array | None = None, default_dtype: torch.dtype | None = None
+    ) -> None:
+        self.target, self._default_dtype = target, default_dtype or torch.get_default_dtype()
         self.checks: list[Check] = []
         self.keys_drawn = 0
         # The least code among failed checks, an index into `checks`. None if there are none.
@@ -79,8 +81,9 @@ class Walker:
         traced_op, _, path = facts(node).origin
         try:
             with jax.named_scope(path) if path else nullcontext():
-                args, kwargs = converter_arguments(converter, node, values.__getitem__)
-                extents: Any = fx.node.map_arg(node.kwargs.get(REAL, ()), values.__getitem__)
+                lookup = values.__getitem__
+                args, kwargs = converter_arguments(converter, node, lookup, self._default_dtype)
+                extents: Any = fx.node.map_arg(node.kwargs.get(REAL, ()), lookup)
                 kwargs.pop(REAL, None)
                 result = converter.fn(
                     Context(node, self.target, self, Real(extents)), *args, **kwargs

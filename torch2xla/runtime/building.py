@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import os
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -16,7 +18,15 @@ from torch2xla.cache.key import Key, captured_key, lines_of
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError
 from torch2xla.graph.facts import Role, facts
-from torch2xla.graph.ops import inputs_with, is_getitem, is_write, outputs, placeholders
+from torch2xla.graph.ops import (
+    inputs_with,
+    is_getitem,
+    is_write,
+    outputs,
+    placeholders,
+    shares_a_seed,
+    where,
+)
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.graph.symbols import Sizes
 from torch2xla.lowering.pipeline import prepare
@@ -24,13 +34,26 @@ from torch2xla.lowering.repeat import repeated
 from torch2xla.lowering.walker import Walker
 from torch2xla.options import Contract, Options
 from torch2xla.passes.specialize import isolate
-from torch2xla.runtime.crossing.remote import RemoteCrossing, lay_out
+from torch2xla.runtime import background
+from torch2xla.runtime.crossing.remote import Inputs, RemoteCrossing, lay_out
 from torch2xla.runtime.crossing.shared import SharedCrossing
 from torch2xla.runtime.devices.discovery import CPU
 from torch2xla.runtime.devices.placement import Placement
-from torch2xla.runtime.executable import Job, compile_function
+from torch2xla.runtime.executable import Executable, Job, compile_function, compiling, load_function
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.signature import Signature
+from torch2xla.waiting import waiting
+
+
+class Pending(NamedTuple):
+    """A program that is being compiled in the background."""
+
+    executable: Future[Executable]
+    finish: Callable[[Executable], Program]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.executable.done() and not self.executable.cancelled()
 
 
 class Numbers:
@@ -95,18 +118,40 @@ class Builder:
         )
 
     def build(
-        self,
-        sizes: Sequence[int],
-        target: Target,
-        tensors: Sequence[Tensor],
-        public: Container[int],
-    ) -> Program:
-        """`tensors` are a call's, packed. The user gets the results at `public`."""
+        self, sizes: Sequence[int], target: Target, inputs: Inputs, public: Container[int]
+    ) -> Program | Pending:
+        """The user gets the results at `public`."""
         signature = self.signature(sizes)
-        shardings = lay_out(self.placement, signature, tensors) if self.placement else None
+        shardings = lay_out(self.placement, signature, inputs) if self.placement else None
         job = Job(signature, target, self.options, self.contract, shardings)
-        key = self._key and self._key.joined(sizes)
-        executable = compile_function(self._function(sizes, target), job, key, lines_of(self.graph))
+        finish, lines = partial(self._program, job, public), lines_of(self.graph)
+        with waiting(self.activity(sizes)):
+            key, function = self._key and self._key.joined(sizes), self._function(sizes, target)
+            if (executable := load_function(function, job, key)) is not None:
+                return finish(executable)
+            if not self._compiles_in_background:
+                return finish(compile_function(function, job, key, lines))
+            # Decomposing traces with FX, which patches nn.Module for all threads.
+            with compiling():
+                function = self._function(sizes, target, self._prepared(sizes, target))
+        return Pending(
+            background.submit(lambda: compile_function(function, job, key, lines)), finish
+        )
+
+    def activity(self, sizes: Sequence[int]) -> str:
+        """What to tell a user who waits for this program."""
+        nodes = list(self.graph.nodes)
+        line = where(next((n for n in nodes[len(nodes) // 2 :] if facts(n).origin.op), nodes[0]))
+        source = f" of {os.path.basename(line.partition(':')[0])}" if line else ""
+        return f"compiling {len(nodes):,} ops{source}" + (f" at {list(sizes)}" if sizes else "")
+
+    @cached_property
+    def _compiles_in_background(self) -> bool:
+        # PyTorch would draw another dropout mask than the other half, on XLA, does.
+        return self.options.background and not any(map(shares_a_seed, self.graph.nodes))
+
+    def _program(self, job: Job, public: Container[int], executable: Executable) -> Program:
+        signature, shardings = job.signature, job.shardings
         if shardings is None:
             copied = public if self.contract.resizable_results else ()
             return Program(executable, SharedCrossing(executable, signature, copied))
@@ -114,9 +159,14 @@ class Builder:
         is_read = self.options.verify  # which reads everything in PyTorch
         return Program(executable, RemoteCrossing(signature, shardings, None if is_read else kept))
 
-    def _function(self, sizes: Sequence[int], target: Target) -> Any:
+    def _prepared(self, sizes: Sequence[int], target: Target) -> fx.Graph:
+        return prepare(self.graph, dict(zip(self.symbols, sizes, strict=True)), target)
+
+    def _function(
+        self, sizes: Sequence[int], target: Target, prepared: fx.Graph | None = None
+    ) -> Any:
         def function(walker: Walker, arrays: list[Array]) -> list[Array]:
-            graph = prepare(self.graph, dict(zip(self.symbols, sizes, strict=True)), target)
+            graph = prepared or self._prepared(sizes, target)
             args = [*sizes, *self.numbers.unpack(arrays)]
             return (
                 repeated(walker, graph, args) if self.contract.repeats else walker.run(graph, args)
@@ -132,8 +182,7 @@ class Builder:
         job = Job(Signature((), ()), target, replace(self.options, cache_dir=False))
         if self.options.xla_options:
             compile_function(lambda walker, arrays: [], job, None)
-        graph = prepare(self.graph, dict(zip(self.symbols, sizes, strict=True)), target)
-        calls = (n for n in graph.nodes if n.op == "call_function")
+        calls = (n for n in self._prepared(sizes, target).nodes if n.op == "call_function")
         distinct = {
             (node.target, str(spec_of(node))): node
             for node in calls

@@ -29,6 +29,7 @@ from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import placement_for, target_for
 from torch2xla.runtime.overlap import refuse_overlaps
 from torch2xla.runtime.segment import SegmentRunner
+from torch2xla.waiting import waiting
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class CompiledGraph:
         return any(map(shares_a_seed, self.graph.nodes))
 
     def _make_plan(self, args: Sequence[Any]) -> Plan:
-        with self._planning:
+        with waiting(f"planning {len(self.graph.nodes):,} ops"), self._planning:
             if self.plan is not None and self.plan.generation == TABLE.generation:
                 return self.plan
             generation, runners = TABLE.generation, []

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import make_single_device_sharding
@@ -40,7 +41,11 @@ SEED = jax.ShapeDtypeStruct((2,), np.int32)
 _XLA_OPTIONS = {"xla_allow_excess_precision": False}
 # YNNPACK's fused reductions give wrong sums over broadcast operands, drop NaN from a maximum, and
 # crash at rank 7. This leaves it only single matrix products.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # By default XLA's own loops use half of an AVX-512 register.
+    "xla_cpu_prefer_vector_width": 512,
+}
 # The default schedule starts every op as early as it can, so it would cast all weights at once.
 _ONE_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
@@ -63,6 +68,7 @@ class Executable:
     precheck: jax.stages.Compiled | None
     is_random: bool
     seconds: float
+    shardings: Shardings | None
     # Lowers it again as it was compiled, since a compiled program keeps only XLA's optimised code.
     lower: Callable[[], jax.stages.Lowered]
 
@@ -76,49 +82,66 @@ class Job:
     options: Options
     contract: Contract = field(default_factory=Contract)
     shardings: Shardings | None = None
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+
+def load_function(function: Function, job: Job, key: Key | None) -> Executable | None:
+    """From the disk cache, with no tracing. A `key` determines the function in any process."""
+    start, key = time.perf_counter(), _with_job(key, job)
+    entry = key and _cache_for(job).load(key)
+    return _executable(function, job, entry, start, is_loaded=True) if entry else None
 
 
 def compile_function(function: Function, job: Job, key: Key | None, lines: Any = ()) -> Executable:
-    """Compiles, or loads from the disk cache.
+    """Compiles what `load_function` did not find, and stores it.
 
-    A `key` determines the function in any process, so a hit skips tracing too. Without one, the
-    lowered code is the key, and `lines` are the stack traces that its checks may quote.
+    Without a `key`, the lowered code is one, and `lines` are the stack traces that checks quote.
     """
-    start, shardings, options = time.perf_counter(), job.shardings, job.options
+    start, cache = time.perf_counter(), _cache_for(job)
+    with compiling():
+        lowered, notes = _lower(function, job)
+        code, key = [part.as_text() for part in lowered], _with_job(key, job)
+        # JAX sets up a custom call's library while lowering, so that cannot be skipped.
+        if key is None or any("custom_call" in text for text in code):
+            key = base_key(lines).joined(code, serialize.dumps(notes, lines))
+            if (entry := cache.load(key)) is not None:
+                return _executable(function, job, entry, start, is_loaded=True)
+        programs = _compile(lowered, job)
+        # A Python callback is called through its address in this process.
+        if not any("callback" in text for text in code):
+            cache.store(key, programs, notes)
+    return _executable(function, job, (programs, notes), start, is_loaded=False)
+
+
+def _with_job(key: Key | None, job: Job) -> Key | None:
+    fixed = job.signature, job.target, job.contract, job.shardings and job.shardings.inputs
+    return None if key is None or TABLE.custom else key.joined(fixed)
+
+
+def _cache_for(job: Job) -> ProgramCache:
+    shardings, options = job.shardings, job.options
     devices = shardings.placement.devices if shardings else [jax_device(job.signature.device)]
     # Each process of a mesh would have to hit the cache, or none.
     is_shared = shardings is not None and shardings.placement.spans_processes
-    cache = ProgramCache(replace(options, cache_dir=False) if is_shared else options, devices)
-    fixed = job.signature, job.target, job.contract, shardings and shardings.inputs
-    key = None if key is None or TABLE.custom else key.joined(fixed)
-    entry = None
-    if key is None or (entry := cache.load(key)) is None:
-        with _compiling():
-            lowered, notes = _lower(function, job)
-            code = [part.as_text() for part in lowered]
-            # JAX sets up a custom call's library while lowering, so that cannot be skipped.
-            if key is None or any("custom_call" in text for text in code):
-                key = base_key(lines).joined(code, serialize.dumps(notes, lines))
-                entry = cache.load(key)
-            if entry is None:
-                programs = _compile(lowered, job)
-                # A Python callback is called through its address in this process.
-                if not any("callback" in text for text in code):
-                    cache.store(key, programs, notes)
-    if entry is not None:
-        counters.count("cache_hits")
-        programs, notes = entry
-    seconds = time.perf_counter() - start
-    log.info("%s for %s in %.2f s", "Loaded" if entry else "Compiled", job.target.platform, seconds)
-    (compiled, *precheck), (checks, is_random) = programs, notes
-    if shardings is not None and log.isEnabledFor(logging.INFO):
+    return ProgramCache(replace(options, cache_dir=False) if is_shared else options, devices)
+
+
+def _executable(
+    function: Function, job: Job, entry: Any, start: float, is_loaded: bool
+) -> Executable:
+    (compiled, *precheck), (checks, is_random) = entry
+    seconds, verb = time.perf_counter() - start, "Loaded" if is_loaded else "Compiled"
+    counters.count("cache_hits" if is_loaded else "xla_compiles")
+    log.info("%s for %s in %.2f s", verb, job.target.platform, seconds)
+    if job.shardings is not None and log.isEnabledFor(logging.INFO):
         log.info("Bytes on each device: %s", device_bytes(compiled))
 
     def lower() -> jax.stages.Lowered:
-        with _compiling():
+        with compiling():
             return _lower(function, job)[0][0]
 
-    return Executable(compiled, checks, next(iter(precheck), None), is_random, seconds, lower)
+    first = next(iter(precheck), None)
+    return Executable(compiled, checks, first, is_random, seconds, job.shardings, lower)
 
 
 def _compile(lowered: list[jax.stages.Lowered], job: Job) -> list[jax.stages.Compiled]:
@@ -130,7 +153,6 @@ def _compile(lowered: list[jax.stages.Lowered], job: Job) -> list[jax.stages.Com
         **job.options.xla_options,
     }
     programs = [part.compile(xla_options) for part in lowered]
-    counters.count("xla_compiles")
     if platform.libc_ver()[0] == "glibc":  # which keeps the 40 to 130 MB that a compile has freed
         ctypes.CDLL(None).malloc_trim(0)
     return programs
@@ -147,7 +169,8 @@ def device_bytes(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
+def compiling() -> Iterator[None]:
+    """Under JAX's usual settings, with any failure as a CompileError."""
     try:
         with (
             jax.enable_x64(True),
@@ -170,7 +193,7 @@ def _lower(
 ) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
     """The main program and any precheck; then the checks, and whether it is random."""
     signature, target, layout = job.signature, job.target, job.shardings
-    tracer = _Tracer(function, signature, target)
+    tracer = _Tracer(function, job)
     whole = (
         layout.placement.sharding()
         if layout
@@ -214,15 +237,16 @@ def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[A
 class _Tracer:
     """Wraps a Function in the calling convention of an Executable, and notes what it does."""
 
-    def __init__(self, function: Function, signature: Signature, target: Target) -> None:
-        self.function, self.signature, self.target = function, signature, target
+    def __init__(self, function: Function, job: Job) -> None:
+        self.function, self.signature, self.job = function, job.signature, job
         self.checks: tuple[Check, ...] = ()
         self.is_random = False
 
     def main(self, *arrays: Array) -> list[Array]:
         signature = self.signature
         seed = lax.bitcast_convert_type(arrays[-1], jnp.uint32)
-        walker = Walker(self.target, jax.random.wrap_key_data(seed, impl="threefry2x32"))
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        walker = Walker(self.job.target, key, self.job.default_dtype)
         values = self.function(walker, self._logical(arrays))
         specs = (*signature.inputs[: signature.writes], *signature.results)
         outputs = [lax.transpose(v, spec.dim_order) for v, spec in zip(values, specs, strict=True)]

@@ -6,6 +6,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,8 +17,8 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError, summary, user_line
 from torch2xla.graph.capture import as_module
-from torch2xla.graph.facts import facts
-from torch2xla.graph.ops import draws_numbers, op_name, shares_a_seed, where
+from torch2xla.graph.facts import Role, facts
+from torch2xla.graph.ops import draws_numbers, inputs_with, op_name, shares_a_seed, where
 from torch2xla.graph.spec import spec_of, tensor_specs
 from torch2xla.graph.symbols import Sizes
 from torch2xla.lowering.pipeline import prepare_padded
@@ -25,19 +26,24 @@ from torch2xla.lowering.support import Support, Unlowerable
 from torch2xla.options import Contract, Options
 from torch2xla.passes.partition import Segment
 from torch2xla.runtime import fallback
-from torch2xla.runtime.building import Builder
+from torch2xla.runtime.building import Builder, Pending
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import Placement, target_for
+from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket
 from torch2xla.runtime.sizes.padding import Padding
 from torch2xla.runtime.sizes.ports import mark_bucket
 from torch2xla.runtime.sizes.recurrence import Recurrence
+from torch2xla.runtime.sizes.seen import Extents
+from torch2xla.waiting import waiting
 
 log = logging.getLogger(__name__)
 
 # Takes the segment's inputs.
 Run = Callable[..., Any]
+# What there is for a shape.
+Choice = Program | Pending | Run
 
 # The inputs of graphs of fixed sizes. Once Dynamo has a symbolic graph, it sends them there too.
 _had_a_program: BoundedTable[Any, bool] = BoundedTable()
@@ -54,10 +60,16 @@ class Shape(NamedTuple):
 def forget_programs() -> None:
     """Dynamo holds its graphs even after a reset, and a process can map only so many programs."""
     for runner in list(_runners):
-        runner.programs.clear()
-        if runner.padding:
-            runner.padding.programs.clear()
+        for table in runner.tables:
+            for _, program in table.items():
+                if isinstance(program, Pending):
+                    program.executable.cancel()
+            table.clear()
     _had_a_program.clear()
+
+
+def runners_with(options: Options) -> list[SegmentRunner]:
+    return [runner for runner in list(_runners) if runner.builder.options is options]
 
 
 def _tensor_shapes(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -80,7 +92,7 @@ class SegmentRunner:
         self.builder = Builder(segment.graph, segment.symbols, options, contract, placement)
         # The results that the user gets. Others may stay on a device that torch cannot see.
         self.public_results: set[int] = set()
-        self.programs: BoundedTable[Any, Program | Run] = BoundedTable()
+        self.programs: BoundedTable[Any, Choice] = BoundedTable()
         self._support, self._without = support, without
         self._count = len(segment.symbols)
         self._device = home_device(tensor_specs([spec_of(n) for n in segment.graph.nodes]))
@@ -92,6 +104,8 @@ class SegmentRunner:
         is_whole_here = placement is None or not placement.spans_processes
         self._may_pad = bool(segment.symbols) and options.new_shapes == "auto" and is_whole_here
         self._has_warned = False
+        # What runs every new shape, once a compile has failed in the background.
+        self._after_failure: Run | None = None
         self._lock = threading.RLock()
         _runners.add(self)
 
@@ -107,6 +121,8 @@ class SegmentRunner:
                 bucket, program = self._padded_program(padding, shape, values)
             program = program or self.programs.get(shape) or self._for_new_shape(shape, values)
             self._recurrence.note(self._waiting_key(shape))
+            if isinstance(program, Pending):
+                bucket, program = self._meanwhile(bucket, shape)
         if not isinstance(program, Program):
             return program(*args)
         if padding and bucket:
@@ -118,16 +134,57 @@ class SegmentRunner:
             mark_bucket(results, self.public_results, chosen)
         return results
 
+    @property
+    def tables(self) -> list[BoundedTable[Any, Any]]:
+        return [self.programs, *([self.padding.programs] if self.padding else [])]
+
+    def warm_up(self, seen: Extents) -> None:
+        """Compiles the buckets that span these sizes, and waits for the background."""
+        with self._lock:
+            if self.padding:
+                target = target_for(self._device, self.builder.placement)
+                try:
+                    self.padding.warm_up(seen, target, self.public_results)
+                except (CompileError, Unlowerable) as error:
+                    self._give_up_padding(error)
+            pending = [p for t in self.tables for _, p in t.items() if isinstance(p, Pending)]
+        # Other threads' calls go on meanwhile.
+        wait([program.executable for program in pending])
+        with self._lock:
+            self._collect()
+
+    def _meanwhile(
+        self, bucket: Bucket | None, shape: Shape
+    ) -> tuple[Bucket | None, Program | Run]:
+        """What runs a call whose own program was left to the background."""
+        self._collect()
+        if not bucket and not isinstance(own := self.programs.get(shape), Pending | None):
+            return None, own
+        ready = self.padding and self.padding.ready_for(*shape)
+        return ready or (None, self._after_failure or self._in_torch)
+
+    def _collect(self) -> None:
+        """Puts what the background has finished in the place of its Pending."""
+        for table in self.tables:
+            for key, pending in table.items():
+                if isinstance(pending, Pending) and pending.is_finished:
+                    try:
+                        table.put(key, pending.finish(pending.executable.result()))
+                    except (CompileError, Unlowerable) as error:
+                        self._after_failure = self._after_failure or self._around(error, error.op)
+                        table.put(key, self._after_failure)
+
     def _padding(self, shape: Shape) -> Padding | None:
         builder = self.builder
         if self._may_pad:
             self._may_pad = False
             example = Sizes(dict(zip(builder.symbols, shape.sizes, strict=True)))
             try:
-                padded, self.unpadded = prepare_padded(
-                    builder.graph, builder.symbols, example, self._support
-                )
-                self.padding = Padding(builder, padded, shape.target) if padded else None
+                with waiting(builder.activity(shape.sizes)):
+                    padded, self.unpadded = prepare_padded(
+                        builder.graph, builder.symbols, example, self._support
+                    )
+                    self.padding = Padding(builder, padded, shape.target) if padded else None
             except Exception as error:
                 self._give_up_padding(error)
         return self.padding
@@ -141,7 +198,7 @@ class SegmentRunner:
 
     def _padded_program(
         self, padding: Padding, shape: Shape, values: Sequence[Any]
-    ) -> tuple[Bucket | None, Program | Run | None]:
+    ) -> tuple[Bucket | None, Choice | None]:
         sizes, target = shape
         if (bucket := padding.choose(sizes, target, values)) is None:
             is_served = self._waiting_key(shape) in self._served()
@@ -150,21 +207,21 @@ class SegmentRunner:
             ) if is_served else None
         if (program := padding.programs.get((bucket, target))) is not None:
             return bucket, program
-        if not self._is_due(shape, values):
-            return None, None
+        if self._after_failure or not self._is_due(shape, values):
+            return None, self._after_failure
         self._log_compile(bucket)
         try:
             return bucket, padding.compile(bucket, sizes, target, values, self.public_results)
         except (CompileError, Unlowerable) as error:
             # If an op is at fault and not its padding, this says so.
             exact = self.programs.put(shape, self._compile(shape, values))
-            if isinstance(exact, Program):
+            if isinstance(exact, Program | Pending):
                 self._give_up_padding(error)
             self.padding = None
             return None, exact
 
-    def _for_new_shape(self, shape: Shape, values: Sequence[Any]) -> Program | Run:
-        if self._is_due(shape, values):
+    def _for_new_shape(self, shape: Shape, values: Sequence[Any]) -> Choice:
+        if self._after_failure or self._is_due(shape, values):
             self._recurrence.forget(self._waiting_key(shape))
             return self.programs.put(shape, self._compile(shape, values))
         cause, line = "This call has a new shape, and XLA compiles each shape anew.", user_line()
@@ -182,8 +239,7 @@ class SegmentRunner:
         return self.padding.buckets.exact_part(shape.sizes) if self.padding else shape.sizes
 
     def _served(self) -> set[tuple[int, ...]]:
-        tables: list[Any] = [self.programs, *([self.padding.programs] if self.padding else [])]
-        return {self._waiting_key(Shape(*key)) for table in tables for key, _ in table.items()}
+        return {self._waiting_key(Shape(*key)) for t in self.tables for key, _ in t.items()}
 
     def _is_due(self, shape: Shape, values: Sequence[Any]) -> bool:
         policy, served, key = (
@@ -212,8 +268,10 @@ class SegmentRunner:
             or any(draws_numbers(node) or shares_a_seed(node) for node in builder.graph.nodes)
         )
 
-    def _compile(self, shape: Shape, values: Sequence[Any]) -> Program | Run:
+    def _compile(self, shape: Shape, values: Sequence[Any]) -> Choice:
         builder = self.builder
+        if self._after_failure:
+            return self._after_failure
         if not self._count:
             _had_a_program.put(_tensor_shapes(values), True)
         self._log_compile(shape.sizes)
@@ -223,7 +281,8 @@ class SegmentRunner:
         except (CompileError, Unlowerable) as error:
             if builder.options.strict:
                 raise
-            return self._around(error, shape)
+            with waiting(builder.activity(shape.sizes)):
+                return self._around(error, error.op or builder.blame(*shape))
 
     def _log_compile(self, sizes: Sequence[int]) -> None:
         why = "a new shape" if self._served() else "its first call"
@@ -232,10 +291,9 @@ class SegmentRunner:
             "Compiling a graph of %d ops for %s %s", len(self.builder.graph.nodes), why, bindings
         )
 
-    def _around(self, error: CompileError | Unlowerable, shape: Shape) -> Run:
+    def _around(self, error: CompileError | Unlowerable, op: str | None) -> Run:
         """Leaves the op that failed to PyTorch, or the whole segment if none is to blame."""
         graph, failed = self.builder.graph, self._support.failed
-        op = error.op or self.builder.blame(shape.sizes, shape.target)
         is_one_op = op not in failed and any(facts(n).origin.op == op for n in graph.nodes)
         leaving = [n for n in graph.nodes if not is_one_op or facts(n).origin.op == op]
         if any(map(shares_a_seed, leaving)):
@@ -251,4 +309,12 @@ class SegmentRunner:
     @cached_property
     def _in_torch(self) -> Run:
         forward = as_module(self.builder.graph).forward
-        return lambda *args: fallback.run_in_torch(forward, args)
+        writes = bool(inputs_with(self.builder.graph, Role.STATE))
+
+        def run(*args: Any) -> Any:
+            with Commit() as commit:
+                if writes:
+                    commit.begin()
+                return fallback.run_in_torch(forward, args)
+
+        return run

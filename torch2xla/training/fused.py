@@ -23,6 +23,7 @@ from torch2xla.training.errors import CannotFuse
 from torch2xla.training.loss import LossGraph, check_trains_something
 from torch2xla.training.progress import Progress
 from torch2xla.training.rehearsal import Update, rehearse
+from torch2xla.waiting import waiting
 
 
 class FusedStep:
@@ -64,12 +65,13 @@ class FusedStep:
             *(_signature(update, order) for update in updates),
         )
         if (graph := self.graphs.get(key)) is None:
-            assembly = Assembly(loss, loss_inputs, others)
-            assembly.accumulate(totals, progress.accumulate, is_last)
-            if is_last:
-                assembly.clip(trained, progress.max_grad_norm)
-            for update, tensors in zip(updates, inputs, strict=True):
-                assembly.update(update, tensors)
+            with waiting(f"tracing {type(optimizer).__name__}"):
+                assembly = Assembly(loss, loss_inputs, others)
+                assembly.accumulate(totals, progress.accumulate, is_last)
+                if is_last:
+                    assembly.clip(trained, progress.max_grad_norm)
+                for update, tensors in zip(updates, inputs, strict=True):
+                    assembly.update(update, tensors)
             contract = Contract(always_compiles=True)
             graph = self.graphs.put(key, build_graph(assembly.finish(), self.options, contract))
 

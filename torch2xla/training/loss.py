@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence, Sized
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -51,10 +51,11 @@ current_runner: ContextVar[Runner] = ContextVar("current_runner")
 
 
 def whole_loss(settings: Settings) -> Callable[..., Any]:
-    """A function of `(loss_fn, model, args, kwargs)` whose one graph goes to `current_runner`."""
-    return Entry(
-        _call_marked, replace(settings, fullgraph=True), _backend, training.one_time_logging_skipped
-    )
+    """A function of `(loss_fn, model, args, kwargs)` whose one graph goes to `current_runner`.
+
+    The settings must have fullgraph=True.
+    """
+    return Entry(_call_marked, settings, _backend, training.one_time_logging_skipped)
 
 
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:

@@ -80,8 +80,9 @@ class TrainStep:
             Residency(model, progress.optimizer, placement, self._options) if placement else None
         )
         self._spans_processes = placement is not None and placement.spans_processes
-        self._fused = FusedStep(progress, settings.options, self._residency)
-        self._whole_loss = whole_loss(settings)
+        whole = replace(settings, fullgraph=True)
+        self._fused = FusedStep(progress, whole.options, self._residency)
+        self._whole_loss = whole_loss(whole)
         self._loss_in_pieces = loss_in_pieces(settings)
         # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
         self._graph_break: str | None = None

@@ -109,6 +109,12 @@ def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:
     return traced is not None and traced[0].co_name == function_name and not reason.graph_break
 
 
+def traced_frame() -> tuple[str, int, str]:
+    """Where the function is whose graph is being compiled."""
+    code = torch._guards.TracingContext.get_traced_code()[0]  # type: ignore[index]
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
 def has_users_hooks(model: torch.nn.Module) -> bool:
     """Whether a call of the model runs a forward hook that is neither ours nor transformers'."""
     tables = [t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]

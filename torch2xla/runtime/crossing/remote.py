@@ -17,15 +17,31 @@ from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 from torch2xla.runtime.devices import transfer
 from torch2xla.runtime.devices.placement import Placement
-from torch2xla.runtime.signature import Shardings, Signature
+from torch2xla.runtime.signature import Shardings, Signature, stored
 from torch2xla.runtime.weights import residence
 from torch2xla.runtime.weights.residence import Resident
 
+# A call's tensors, packed. Ahead of any call, the layout that they have in another bucket.
+Inputs = Sequence[Tensor] | Shardings
 
-def lay_out(placement: Placement, signature: Signature, tensors: Sequence[Tensor]) -> Shardings:
+
+def lay_out(placement: Placement, signature: Signature, inputs: Inputs) -> Shardings:
     """Decides how each input is split, by what the first call's tensors are."""
-    pairs = zip(tensors, signature.inputs, strict=True)
+    if isinstance(inputs, Shardings):
+        others = zip(inputs.inputs, signature.inputs, strict=True)
+        return Shardings(
+            placement, tuple(s if _divides(s, x) else placement.sharding() for s, x in others)
+        )
+    pairs = zip(inputs, signature.inputs, strict=True)
     return Shardings(placement, tuple(_sharding(placement, t, spec) for t, spec in pairs))
+
+
+def _divides(sharding: Sharding, spec: TensorSpec) -> bool:
+    try:
+        sharding.shard_shape(stored(spec).shape)
+    except ValueError:
+        return False
+    return True
 
 
 def _sharding(placement: Placement, tensor: Tensor, spec: TensorSpec) -> Sharding:

@@ -7,8 +7,10 @@ with the work that they would have saved. One that has repaid its compile gets a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import sympy
 
@@ -39,10 +41,16 @@ LARGE_WASTE = 4
 # How far past a rounded size to look for one that suits the graph's arithmetic.
 _SEARCHED = 64
 _REMEMBERED = 4096
+# Warming up takes two buckets to an octave if that makes no more programs than this, else one.
+FEW_PROGRAMS = 12
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def rounded_up(size: int, level: int) -> int:
-    power = 1 << max(size - 1, 0).bit_length()
+    power = power_of_two(size)
     if level == 0:
         return max(power, SMALLEST_BUCKET)
     step = max(power >> (level + 1), 1)
@@ -91,6 +99,10 @@ class Buckets:
         self._points: BoundedTable[Bucket, _Point] = BoundedTable(_REMEMBERED)
         self._credits: BoundedTable[object, _Credit] = BoundedTable(_REMEMBERED)
         self._work_done = 0.0
+        # For each value of the exact sizes, the least and the greatest of each other size.
+        self._extremes: BoundedTable[Bucket, tuple[Bucket, Bucket]] = BoundedTable()
+        # Once warmed up, a call that some program covers never waits for a finer one.
+        self.is_settled = False
 
     def at(self, sizes: Bucket) -> Sizes:
         return self._point(sizes).sizes
@@ -98,18 +110,18 @@ class Buckets:
     def exact_part(self, sizes: Bucket) -> Bucket:
         return tuple(sizes[i] for i in self._exact)
 
-    def choose(self, sizes: Bucket, compiled: Iterable[Bucket]) -> Bucket | None:
+    def choose(self, sizes: Bucket, compiled: Sequence[Bucket]) -> Bucket | None:
         """The bucket for this call. If it is not among those compiled, it is due to be."""
+        if self.is_settled and (serving := self.cheapest(sizes, compiled)):
+            return serving
         point, ladder = self._point(sizes), self._ladder(sizes)
         if not ladder or self._is_given(sizes):
             return next(iter(ladder), None)
-        covering = [bucket for bucket in compiled if self._covers(bucket, sizes)]
-        if not covering:
+        if (serving := self.cheapest(sizes, compiled)) is None:
             # So large a call may have no memory to spare, so its first bucket is a finer one.
             affordable = point.work + LARGE_WASTE * self._price
             cheap = (b for b in ladder if self._point(b).work < affordable)
             return next(cheap, ladder[-1])
-        serving = min(covering, key=self._padded_work)
         cost = self._padded_work(serving)
         self._work_done += cost
         finer: dict[Bucket | None, float] = {b: self._padded_work(b) for b in ladder}
@@ -128,6 +140,53 @@ class Buckets:
             self._price, FAR_SMALLER * cost, MIN_SHARE_SAVED * self._work_done
         )
         return ladder[0] if is_far_smaller else serving
+
+    def cheapest(self, sizes: Bucket, buckets: Iterable[Bucket]) -> Bucket | None:
+        covering = (bucket for bucket in buckets if self._covers(bucket, sizes))
+        return min(covering, key=self._padded_work, default=None)
+
+    def note(self, sizes: Bucket) -> None:
+        low, high = self._extremes.get(self.exact_part(sizes)) or (sizes, sizes)
+        widened = tuple(map(min, low, sizes)), tuple(map(max, high, sizes))
+        self._extremes.put(self.exact_part(sizes), widened)
+
+    def extremes(self) -> Iterator[tuple[sympy.Symbol, int]]:
+        for _, pair in self._extremes.items():
+            yield from ((self._symbols[i], sizes[i]) for sizes in pair for i in self._rounded)
+
+    def spanning(self, seen: Mapping[sympy.Symbol, set[int]]) -> list[Bucket]:
+        """Buckets for all sizes between the least and the greatest seen, the largest first."""
+        found = set()
+        for _, (_, example) in self._extremes.items():
+            for round_up in (partial(rounded_up, level=1), power_of_two):
+                axes = [self._steps(example, i, seen, round_up) for i in range(len(example))]
+                if math.prod(map(len, axes)) <= FEW_PROGRAMS:
+                    break
+            for sizes in itertools.product(*axes):
+                if self._fits(bucket := self._bucket(sizes, round_up), sizes):
+                    found.add(bucket)
+        return sorted(found, key=lambda bucket: (self._padded_work(bucket), bucket), reverse=True)
+
+    def _steps(
+        self,
+        example: Bucket,
+        i: int,
+        seen: Mapping[sympy.Symbol, set[int]],
+        round_up: Callable[[int], int],
+    ) -> list[int]:
+        """For each bucket of one size, the largest true value in it that the graph can take."""
+        if i not in self._rounded:
+            return [example[i]]
+        # Sizes of 0 and 1 have graphs of their own.
+        low, high = max(min(seen[self._symbols[i]]), 2), max(seen[self._symbols[i]])
+        steps: list[int] = []
+        while low <= high:
+            top = min(self._rounded_size(i, low, round_up), high)
+            tried = ((*example[:i], n, *example[i + 1 :]) for n in range(top, low - 1, -1))
+            valid = (s[i] for s in itertools.islice(tried, _SEARCHED) if self._point(s).is_valid)
+            steps += itertools.islice(valid, 1)
+            low = top + 1
+        return steps
 
     def like(self, sizes: Bucket, earlier: Mapping[sympy.Basic, int]) -> Bucket | None:
         """The bucket with the values that an earlier program of this call had, if that works."""
@@ -191,12 +250,14 @@ class Buckets:
             point.ladder = [b for b in dict.fromkeys(found) if self._fits(b, sizes)]
         return point.ladder
 
+    def _rounded_size(self, i: int, size: int, round_up: Callable[[int], int]) -> int:
+        size = next((n for n in self._given if n >= size), None) or round_up(size)
+        return size + -size % self._multiples.get(self._symbols[i], 1)
+
     def _bucket(self, sizes: Bucket, round_up: Callable[[int], int]) -> Bucket:
         """Rounds all sizes. If the graph cannot take that, finds the nearest for one at a time."""
-        base, wanted = self._base(sizes), {}
-        for i in self._rounded:
-            size = next((n for n in self._given if n >= sizes[i]), None) or round_up(sizes[i])
-            wanted[i] = size + -size % self._multiples.get(self._symbols[i], 1)
+        base = self._base(sizes)
+        wanted = {i: self._rounded_size(i, sizes[i], round_up) for i in self._rounded}
         whole = tuple(wanted.get(i, n) for i, n in enumerate(base))
         if self._fits(whole, sizes):
             return whole

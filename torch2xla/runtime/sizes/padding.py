@@ -9,16 +9,17 @@ from typing import Any
 import sympy
 from torch import Tensor
 
-from torch2xla.bounded import BoundedTable
+from torch2xla.bounded import MAX_ENTRIES, BoundedTable
 from torch2xla.converters import Target
 from torch2xla.graph.facts import Role
 from torch2xla.graph.ops import inputs_with
 from torch2xla.passes.padding.cost import Work
 from torch2xla.passes.padding.pad import Padded
-from torch2xla.runtime.building import Builder
+from torch2xla.runtime.building import Builder, Pending
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket, Buckets
 from torch2xla.runtime.sizes.ports import Ports, marked_bucket
+from torch2xla.runtime.sizes.seen import Extents
 
 _REMEMBERED_SIZES = 1024
 
@@ -26,7 +27,7 @@ _REMEMBERED_SIZES = 1024
 class Padding:
     def __init__(self, exact: Builder, padded: Padded, target: Target) -> None:
         self.builder = replace(exact, graph=padded.graph)
-        self.programs: BoundedTable[tuple[Bucket, Target], Program] = BoundedTable()
+        self.programs: BoundedTable[tuple[Bucket, Target], Program | Pending] = BoundedTable()
         self._padded = padded
         self._writes = len(inputs_with(padded.graph, Role.STATE))
         self._ports: BoundedTable[tuple[Bucket, Bucket], Ports] = BoundedTable(_REMEMBERED_SIZES)
@@ -45,6 +46,7 @@ class Padding:
 
     def choose(self, sizes: Bucket, target: Target, values: Sequence[Any]) -> Bucket | None:
         """None stands for the exact sizes."""
+        self.buckets.note(sizes)
         earlier = marked_bucket(values, self._padded)
         if earlier is not None and (not earlier or (bucket := self.buckets.like(sizes, earlier))):
             return bucket if earlier else None
@@ -57,11 +59,34 @@ class Padding:
         target: Target,
         values: Sequence[Any],
         public: Container[int],
-    ) -> Program:
+    ) -> Program | Pending:
         tensors = self.builder.numbers.pack(self._ports_for(bucket, sizes).padded_inputs(values))
         return self.programs.put(
             (bucket, target), self.builder.build(bucket, target, tensors, public)
         )
+
+    def ready_for(self, sizes: Bucket, target: Target) -> tuple[Bucket, Program] | None:
+        """The best of the programs that are not still being compiled."""
+        ready = {
+            bucket: program
+            for (bucket, its), program in self.programs.items()
+            if its == target and isinstance(program, Program)
+        }
+        bucket = self.buckets.cheapest(sizes, ready)
+        return None if bucket is None else (bucket, ready[bucket])
+
+    def warm_up(self, seen: Extents, target: Target, public: Container[int]) -> None:
+        compiled = [program for _, program in self.programs.items()]
+        layouts = [p.executable.shardings for p in compiled if isinstance(p, Program)]
+        inputs = next(filter(None, layouts), ())
+        if self.builder.placement is not None and not inputs:
+            return
+        wanted = [b for b in self.buckets.spanning(seen) if b not in self.compiled(target)]
+        # More would push each other out of the table. The largest is kept, and covers the rest.
+        room = max(MAX_ENTRIES - len(compiled), 1)
+        for bucket in wanted[:: -(-len(wanted) // room) or 1]:
+            self.programs.put((bucket, target), self.builder.build(bucket, target, inputs, public))
+        self.buckets.is_settled = True
 
     def run(
         self, program: Program, bucket: Bucket, sizes: Bucket, values: Sequence[Any]
