@@ -13,6 +13,7 @@ from torch2xla.options import Options
 
 SIGNATURES = {
     "wrap": "(model, fullgraph=False, dynamic=None, **options)",
+    "warm_up": "(fast)",
     "unwrap": "(model)",
     "train_step": "(model, optimizer, loss_fn, accumulate=1, max_grad_norm=None, **options)",
     "sync": "(model_or_optimizer)",
@@ -56,12 +57,13 @@ def test_the_options_and_their_defaults():
         verify=False,
         xla_options={},
         buckets=None,
+        background=False,
     )
 
 
 def test_the_counters():
     names = ["xla_compiles", "cache_hits", "xla_calls", "torch_calls", "fallback_ops"]
-    assert list(vars(torch2xla.stats())) == names
+    assert list(vars(torch2xla.stats())) == [*names, "compile_seconds"]
 
 
 def test_every_error_has_one_base():

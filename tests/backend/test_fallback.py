@@ -138,7 +138,7 @@ def run_sizes(compiled, sizes):
 
 
 def unpaddable(x):
-    return x.median()
+    return x.mode(0)[0]
 
 
 @pytest.mark.parametrize("options", [{"new_shapes": "compile"}, {"strict": True}])

@@ -14,7 +14,7 @@ from torch2xla.lowering.support import Support
 from torch2xla.options import Contract, Options
 from torch2xla.passes.partition import partition
 from torch2xla.runtime.building import Builder
-from torch2xla.runtime.executable import SEED, _Tracer
+from torch2xla.runtime.executable import SEED, Job, _Tracer
 from torch2xla.runtime.signature import stored
 from torch2xla.tracing.aot import to_aten
 
@@ -46,7 +46,7 @@ def lower(graph, platform):
     [segment] = segments
     builder = Builder(segment.graph, (), Options(), Contract(), None)
     signature = builder.signature(())
-    tracer = _Tracer(builder._function((), target), signature, target)
+    tracer = _Tracer(builder._function((), target), Job(signature, target, builder.options))
     with jax.enable_x64(True):
         traced = jax.jit(tracer.main).trace(*map(stored, signature.inputs), SEED)
         return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -39,7 +39,7 @@ def largest_share(tensors):
     [
         pytest.param({"data": 8}, "data", 1.0, marks=pytest.mark.slow),
         ({"data": 8}, "fsdp", 0.125),
-        ({"data": 2, "model": 4}, TENSOR_PARALLEL, 0.36),
+        pytest.param({"data": 2, "model": 4}, TENSOR_PARALLEL, 0.36, marks=pytest.mark.slow),
     ],
 )
 def test_a_llama_trains_as_in_eager(axes, shardings, share):

@@ -77,7 +77,7 @@ def training_steps(count, device):
 
 
 @short_and_long(50, 1000)
-@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("device", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_training_steps(count, device):
     memory, grown = alone(training_steps, count, device)
     assert memory < 20 * MB
@@ -103,9 +103,9 @@ def passing_shapes(count):
         return growth(lambda i: fast(torch.randn(i + 2, 32)), 20, count), grown
 
 
-@short_and_long(50, 1000)
-def test_shapes_that_never_recur(count):
-    memory, grown = alone(passing_shapes, count)
+@pytest.mark.slow
+def test_shapes_that_never_recur():
+    memory, grown = alone(passing_shapes, count := 1000)
     assert memory < 20 * MB
     assert grown.xla_compiles <= count.bit_length() and grown.torch_calls == 0
 

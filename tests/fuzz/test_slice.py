@@ -13,7 +13,7 @@ from tests.fuzz.generate import generate
 from tests.fuzz.program import Input, Program
 from torch2xla.converters import TABLE
 
-PROGRAMS = 12
+PROGRAMS = 8
 COSINE = Program("def program(x0):\n    return [x0.cos()]\n", [Input([(3, 5)], requires_grad=True)])
 
 

@@ -58,7 +58,8 @@ def test_greedy_search_loops_inside_xla():
     assert grown.xla_calls == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_ten_prompts_take_few_compiles(kind):
     fast = wrap(tiny(kind))
     sizes = zip(range(5, 61, 6), (50, 10, 33, 21, 47, 12, 28, 40, 15, 50), strict=True)
@@ -177,6 +178,7 @@ def test_a_second_turn_continues_from_the_returned_cache():
     torch.testing.assert_close(actual, chat(model), atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_later_turns_of_a_chat_compile_nothing():
     model = tiny("llama")
     fast, ids = wrap(model), prompts(20)["input_ids"]
@@ -192,6 +194,7 @@ def test_later_turns_of_a_chat_compile_nothing():
     assert compiles == [2, 1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_not_kept_starts_small(monkeypatch):
     capacities = []
     monkeypatch.setattr(FixedCache, "write_back", lambda cache: capacities.append(cache.capacity))

@@ -151,8 +151,17 @@ class Tagger(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), ids.flatten())
 
 
-@pytest.mark.parametrize("entry", ["wrap", "train_step"])
-@pytest.mark.parametrize("place", PLACES)
+QUICK = [("here", "wrap"), ("mesh", "train_step")]
+
+
+@pytest.mark.parametrize(
+    ("place", "entry"),
+    [
+        pytest.param(place, entry, marks=[] if (place, entry) in QUICK else pytest.mark.slow)
+        for place in PLACES
+        for entry in ("wrap", "train_step")
+    ],
+)
 def test_training_on_batches_of_any_shape(place, entry):
     def loop(model, forward):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -149,7 +149,9 @@ def assert_one_program(fn, all_sizes=SIZES):
     assert grown.xla_compiles == 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=pytest.mark.slow if f == "solvers" else []) for f in FAMILIES]
+)
 def test_forward_and_backward(family):
     assert_one_program(FAMILIES[family])
 

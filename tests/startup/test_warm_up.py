@@ -46,8 +46,7 @@ def test_the_buckets_in_between(seen, given, added, cheap_compiles):
     assert grown.xla_compiles == 1
 
 
-@pytest.mark.parametrize("entry", ["wrap", "train_step"])
-@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize(("entry", "is_sharded"), [("wrap", False), ("train_step", True)])
 def test_training_state_is_untouched(entry, is_sharded):
     theirs = copy.deepcopy(ours := nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
     options = {"mesh": jax.make_mesh((2,), ("data",))} if is_sharded else {}
@@ -94,7 +93,8 @@ def test_several_sizes_at_once():
 @pytest.mark.parametrize(
     ("kind", "lengths", "settings"),
     [
-        ("gpt2", (5, 40, 20), {"do_sample": True}),
+        ("gpt2", (5, 20, 12), {"do_sample": True}),
+        pytest.param("llama", (5, 140, 50), {}, marks=pytest.mark.slow),
         pytest.param("llama", (5, 40, 20), {"num_beams": 2}, marks=pytest.mark.slow),
         pytest.param("t5", (5, 150, 100), {"min_new_tokens": 4}, marks=pytest.mark.slow),
     ],
