@@ -8,6 +8,7 @@ import torch
 import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from tests.module.tiny_models import EOS, VOCABULARY, prompts, tiny, transformers
+from torch2xla import backend
 from torch2xla.errors import FallbackWarning
 from torch2xla.generation.cache import FixedCache
 from torch2xla.generation.steps import CACHE
@@ -157,6 +158,22 @@ def test_beam_search_hides_its_padding_from_every_output(kind):
         num_return_sequences=2,
         max_new_tokens=9,
     )
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt2", *(pytest.param(k, marks=pytest.mark.slow) for k in ("mistral", "t5"))]
+)
+def test_later_buckets_share_a_trace(kind, monkeypatch):
+    traces, compile_graph = [], backend.compile_dynamo_graph
+    monkeypatch.setattr(
+        backend, "compile_dynamo_graph", lambda *a: traces.append(1) or compile_graph(*a)
+    )
+    fast, counts = torch2xla.wrap(tiny(kind), buckets=[7]), []
+    for length in (5, 20, 40, 5) if kind == "gpt2" else (130, 250, 380, 130):
+        traces.clear()
+        grown = assert_generates_as_eager(fast, **prompts(length), max_new_tokens=8)
+        counts.append((bool(traces), bool(grown.xla_compiles)))
+    assert counts == [(True, True), (True, True), (False, True), (False, False)]
 
 
 def test_a_second_turn_continues_from_the_returned_cache():

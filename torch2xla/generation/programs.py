@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torch2xla import backend
 from torch2xla._compat._torch import dynamo, pytree
@@ -18,40 +21,89 @@ from torch2xla.options import Contract, Options
 from torch2xla.runtime.warming import warm_graphs
 from torch2xla.runtime.weights import residence
 
+# A tensor's place among a step's arguments, and one of its dimensions.
+Dimension = tuple[str, int]
+
+# The arguments of the step that is being called, and the dimensions to trace as symbols.
+_current_call: ContextVar[tuple[Any, frozenset[Dimension]]] = ContextVar("current_call")
+
+
+class _Route(NamedTuple):
+    """The traced step that serves one set of shapes."""
+
+    step: Callable[..., Any]
+    entry: Entry
+    sizes: dict[Dimension, int]
+    symbolic: frozenset[Dimension]
+
+    def suits(self, sizes: dict[Dimension, int]) -> bool:
+        """Dynamo takes no symbol for a size of one."""
+        return all(n > 1 if d in self.symbolic else n == self.sizes[d] for d, n in sizes.items())
+
 
 class Programs:
-    """Each shape is traced statically and on its own.
+    """A step's first shape is traced statically, which is quickest. Later ones share a trace.
 
-    Left to itself Dynamo would trace a second shape symbolically, which is slower, and then send
-    the first shape to that graph too, where XLA would compile it again.
+    Left to itself Dynamo would send the first shape to that symbolic graph too, where XLA would
+    compile it again. So each trace has an Entry of its own, and each shape stays with one.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self.options = settings, settings.options
-        self._static = Settings(settings.fullgraph, False, {**settings.given, **_ALWAYS_COMPILE})
-        self._entries: BoundedTable[Hashable, Entry] = BoundedTable()
+        exact = {**settings.given, "new_shapes": "compile", "buckets": None}
+        self._exact = Settings(settings.fullgraph, False, exact)
+        self._routes: BoundedTable[Hashable, _Route] = BoundedTable()
+        self._unbucketed: BoundedTable[Hashable, Entry] = BoundedTable()
         self.history = History()
 
     def warm_up(self, wrap: Callable[[Any], Any]) -> None:
         if (model := self.history.model()) is not None:
             self.history.rehearse(wrap(model))
-        warm_graphs(self._static.options)
+        warm_graphs(self._exact.options)
 
-    def bucketed(self, step: Callable[..., Any], inputs: Any, *sizes: int) -> Entry:
-        """For inputs that take few shapes, which therefore always compile."""
+    def bucketed(self, step: Callable[..., Any], inputs: Any, *sizes: int) -> Callable[..., Any]:
+        """For inputs that take few shapes, which therefore always compile.
+
+        The shapes of `inputs` and the `sizes` must settle those of all of the step's arguments.
+        """
         leaves = pytree.tree_leaves(inputs)
-        shapes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor))
-        return self._entry(step, self._static, (step, shapes, sizes))
+        key = (step, tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor)), sizes)
+
+        def run(*args: Any) -> Any:
+            route = self._routes.obtain(key, lambda: self._route(step, args))
+            token = _current_call.set((args, route.symbolic))
+            try:
+                return route.entry(*args)
+            finally:
+                _current_call.reset(token)
+
+        return run
 
     def unbucketed(self, step: Callable[..., Any]) -> Entry:
         """For inputs of any shape, which the `new_shapes` option decides on."""
-        return self._entry(step, self._settings, step)
+        return self._unbucketed.obtain(step, lambda: Entry(step, self._settings, _compile_step))
 
-    def _entry(self, step: Callable[..., Any], settings: Settings, key: Hashable) -> Entry:
-        return self._entries.obtain(key, lambda: Entry(step, settings, _compile_step))
+    def _route(self, step: Callable[..., Any], args: Any) -> _Route:
+        sizes = {(path, d): n for path, x in _tensors(args) for d, n in enumerate(x.shape)}
+        routes = (route for _, route in self._routes.items())
+        alike = [r for r in routes if r.step is step and r.sizes.keys() == sizes.keys()]
+        if (known := next((route for route in alike if route.suits(sizes)), None)) is not None:
+            return known._replace(sizes=sizes)
+        changed = (d for route in alike for d, n in sizes.items() if route.sizes[d] != n > 1)
+        symbolic = frozenset(() if self._settings.dynamic is False else changed)
+        return _Route(step, Entry(step, self._exact, _compile_step, _marked), sizes, symbolic)
 
 
-_ALWAYS_COMPILE = {"new_shapes": "compile"}
+def _tensors(args: Any) -> Iterator[tuple[str, Tensor]]:
+    leaves, _ = pytree.tree_flatten_with_path(args)
+    return ((pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor))
+
+
+def _marked() -> AbstractContextManager[None]:
+    args, symbolic = _current_call.get()
+    return dynamo.symbolic_meanwhile(
+        [(x, d) for path, x in _tensors(args) for d in range(x.ndim) if (path, d) in symbolic]
+    )
 
 
 def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Options) -> Any:

@@ -80,6 +80,21 @@ def is_another_threads_trace(error: RuntimeError) -> bool:
     )
 
 
+@contextmanager
+def symbolic_meanwhile(dimensions: list[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """For a trace in this block. A mark that stayed would fail the guards of other graphs."""
+    before = [(tensor, dict(vars(tensor))) for tensor, _ in dimensions]
+    for tensor, dim in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    try:
+        yield
+    finally:
+        for tensor, attributes in before:
+            for name in vars(tensor).keys() - attributes.keys():
+                if "_dynamo_" in name:
+                    delattr(tensor, name)
+
+
 def stance() -> str:
     return eval_frame._stance.stance
 
