@@ -176,7 +176,7 @@ sys.exit(3)
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_the_process_ends_in_mid_compile(is_interrupted, tmp_path):
     pipe, command = subprocess.PIPE, [sys.executable, "-c", LEAVING, tmp_path / "file"]
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as process:
         process.stdout.readline()
         time.sleep(0.1)
         process.send_signal(signal.SIGINT) if is_interrupted else process.stdin.close()
@@ -184,3 +184,5 @@ def test_the_process_ends_in_mid_compile(is_interrupted, tmp_path):
             assert process.wait(60) == (-signal.SIGINT if is_interrupted else 3)
         finally:
             process.kill()
+        assert b"Exception ignored" not in process.stderr.read()
+    assert (tmp_path / "file").read_text() == "kept"

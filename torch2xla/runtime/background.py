@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from torch2xla._compat._torch import dynamo
+
 T = TypeVar("T")
 
 # The first is the one in progress. A thread lives for as long as there are any.
@@ -51,6 +53,7 @@ def _abandon() -> None:
     if platform.libc_ver()[0] != "glibc":
         wait(running)
         return
+    dynamo.skip_cleanup_at_exit()
     libc = ctypes.CDLL(None)
     # Once Python has shut down, leave with its status before LLVM's globals are destroyed.
     libc.on_exit(libc._exit, None)

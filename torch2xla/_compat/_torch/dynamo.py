@@ -117,6 +117,11 @@ def discard_graph(compiled_frame: Any) -> None:
         CleanupManager.instance._remove_id(id(compiled_frame.code))
 
 
+def skip_cleanup_at_exit() -> None:
+    """Dynamo's cleanup of a graph raises if that outlives Dynamo's own globals."""
+    CleanupManager.instance.clear()
+
+
 def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:
     """Whether the graph being compiled is all of the named function, with no graph break."""
     traced = torch._guards.TracingContext.get_traced_code()
