@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import runpy
+import shutil
 import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -306,6 +308,21 @@ def test_a_folder_that_others_can_write_is_not_loaded(folder, part, monkeypatch)
     monkeypatch.setattr(cache.serialize, "loads", lambda *_: pytest.fail("it was loaded"))
     with pytest.warns(UserWarning, match="others can write"):
         assert run(folder) == MISS
+
+
+def test_a_copy_of_the_folder_works_with_other_cores(folder, tmp_path, monkeypatch):
+    assert run(folder) == MISS
+    copy, own = shutil.copytree(folder, tmp_path / "image"), torch.cpu.get_capabilities()
+    monkeypatch.setattr(key, "_installation", key._installation.__wrapped__)
+    for change, outcome in [({"num_logical_cores": 999}, HIT), ({"cpu_name": "another"}, MISS)]:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda c=change: {**own, **c})
+        assert run(copy) == outcome
+
+
+def test_only_the_user_and_root_are_trusted(monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 1000)
+    owned = (SimpleNamespace(st_uid=owner, st_mode=0o755) for owner in (0, 1000, 1001))
+    assert list(map(cache._is_private, owned)) == [True, True, False]
 
 
 def test_an_entry_that_others_can_write_is_not_loaded(folder):

@@ -95,4 +95,6 @@ def default_folder() -> Path:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    """Root, who builds container images, could change any of our code anyway."""
+    is_trusted = status.st_uid in (os.getuid(), 0)
+    return is_trusted and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -129,5 +129,7 @@ def _installation() -> str:
     for path in sorted({*PACKAGE.rglob("*.py"), *Path(PACKAGE, "converters").rglob("*.py")}):
         digest.update(path.read_bytes())
     versions = torch.__version__, jax.__version__, jaxlib.__version__
-    processor = sorted(torch.cpu.get_capabilities().items())
+    # A program runs on any number of cores, and an image is seldom built with as many as it gets.
+    features = torch.cpu.get_capabilities().items()
+    processor = sorted((name, value) for name, value in features if not name.startswith("num_"))
     return repr((digest.hexdigest(), versions, processor))
