@@ -16,7 +16,6 @@ from torch2xla.converters.registry import aten, converter
 
 # A last axis of at least this length, in an array of at least this size, is folded first.
 MIN_FOLDED_LENGTH, MIN_FOLDED_SIZE = 128, 2**16
-FOLDS = 8
 
 
 def row_sum(ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
@@ -40,8 +39,9 @@ def _reduced(
     is_static = all(isinstance(size, int) for size in x.shape)
     if not is_static or x.shape[-1] < MIN_FOLDED_LENGTH or x.size < MIN_FOLDED_SIZE:
         return plain(x)
-    width, left_over = divmod(x.shape[-1], FOLDS)
-    slices = (lax.slice_in_dim(x, i * width, (i + 1) * width, axis=-1) for i in range(FOLDS))
+    folds = 16 if x.shape[-1] >= 4 * MIN_FOLDED_LENGTH else 8
+    width, left_over = divmod(x.shape[-1], folds)
+    slices = (lax.slice_in_dim(x, i * width, (i + 1) * width, axis=-1) for i in range(folds))
     result = plain(lax.optimization_barrier(reduce(combine, slices)))
     return combine(result, plain(x[..., -left_over:])) if left_over else result
 

@@ -36,6 +36,10 @@ def test_a_long_softmax_reads_every_entry(length):
     assert_matches_eager(lambda x: x.softmax(1), x[50:].requires_grad_(), grad=True)
 
 
+def test_atan_over_many_vectors():
+    assert_matches_eager(torch.atan, torch.randn(20, 20))
+
+
 class FusedReductions(torch.nn.Module):
     def forward(self, w, v, deep, holed):
         with_nan = holed.amax(1), holed.min(), torch.maximum(holed, holed[0]).sum(1)

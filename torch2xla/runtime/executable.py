@@ -41,11 +41,8 @@ SEED = jax.ShapeDtypeStruct((2,), np.int32)
 _XLA_OPTIONS = {"xla_allow_excess_precision": False}
 # YNNPACK's fused reductions give wrong sums over broadcast operands, drop NaN from a maximum, and
 # crash at rank 7. This leaves it only single matrix products.
-_CPU_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # By default XLA's own loops use half of an AVX-512 register.
-    "xla_cpu_prefer_vector_width": 512,
-}
+# xla_cpu_prefer_vector_width=512 would be a little faster, and makes atan wrong.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # The default schedule starts every op as early as it can, so it would cast all weights at once.
 _ONE_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
