@@ -66,7 +66,9 @@ def _at_two_sizes(entry, check, samples, seed):
         found = sizes.variations(sample, chooser, varied)
         for variation, other in ((v, n) for v in found for n in sizes.neighbours(v.length)):
             pair = [sizes.resized(sample, variation, n) for n in (variation.length, other)]
-            if case := _case(entry, check, pair):
+            # A resize that grows its input shows whatever the memory held.
+            grows = entry.name == "resize_" and other < variation.length
+            if not grows and (case := _case(entry, check, pair)):
                 varied.update(variation.dims[0])
                 yield case
                 break
