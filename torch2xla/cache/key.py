@@ -58,7 +58,7 @@ def captured_key(graph: fx.Graph) -> Key | None:
     return _key(graph, read)
 
 
-def trace_key(module: fx.GraphModule) -> Key | None:
+def trace_key(graph: fx.Graph) -> Key | None:
     """For a Dynamo graph. None unless it is known to cover all the code that tracing would run."""
 
     def read(node: fx.Node) -> Any:
@@ -80,8 +80,8 @@ def trace_key(module: fx.GraphModule) -> Key | None:
             meaning = describe(value)
         return stack_trace(node), body, meaning
 
-    key = None if _torch.saved_tensor_hooks_active() else _key(module.graph, read)
-    return key and key.joined(_tracing_switches())
+    key = None if _torch.saved_tensor_hooks_active() else _key(graph, read)
+    return key and key.joined(tracing_switches())
 
 
 def _key(graph: fx.Graph, read: Reader) -> Key | None:
@@ -109,7 +109,7 @@ def _key(graph: fx.Graph, read: Reader) -> Key | None:
     return base_key(tuple(lines)).joined(meaning)
 
 
-def _tracing_switches() -> list[Any]:
+def tracing_switches() -> list[Any]:
     """The global settings that decide which aten ops a call becomes."""
     cuda = torch.backends.cuda
     return [

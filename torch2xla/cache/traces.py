@@ -21,7 +21,7 @@ class TraceCache:
         self, options: Options, module: fx.GraphModule, inputs: Sequence[Any], *purpose: Any
     ) -> None:
         self._disk, self._inputs = DiskCache.open(options), inputs
-        key = self._disk and trace_key(module)
+        key = self._disk and trace_key(module.graph)
         self._key = key and key.joined(purpose)
         self._variants = (self._disk and self._key and self._disk.load(self._key)) or []
 

@@ -19,6 +19,7 @@ from torch2xla.passes.decompositions import before_padding
 from torch2xla.runtime.overlap import shares_memory
 from torch2xla.tracing.checkpointing import save_random_draws
 from torch2xla.tracing.direct import Build, Run, Traced, as_callable
+from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
@@ -64,14 +65,20 @@ class _Tracer:
     def trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Fallbacks, dispatch modes and messages should see the user's own ops.
         is_symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
-        return aot.trace(
-            module,
-            inputs,
-            fw_compiler=self._forward,
-            bw_compiler=self._backward,
-            partition_fn=self._partition,
-            decompositions=before_padding() if is_symbolic else None,
-        )
+        decompositions = before_padding() if is_symbolic else None
+
+        def trace() -> Callable[..., Any]:
+            self._graphs, self.runs, self._first_saved = [], [], None
+            return aot.trace(
+                module,
+                inputs,
+                fw_compiler=self._forward,
+                bw_compiler=self._backward,
+                partition_fn=self._partition,
+                decompositions=decompositions,
+            )
+
+        return with_blocks_traced_once(module, trace, decompositions)
 
     def without_wrappers(self, input_count: int) -> Traced | None:
         """The graphs, if calling them is all that AOTAutograd's run-time wrappers would do."""
@@ -84,11 +91,13 @@ class _Tracer:
         return traced if is_whole else None
 
     def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        stamp_out(joint)
         save_random_draws(joint)
         self._first_saved = kwargs["num_fwd_outputs"]
         return aot.default_partition(joint, *args, **kwargs)
 
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
+        stamp_out(module)
         aot.keep_saved_tensors()
         self._differentiable = aot.differentiable_outputs()
         graph = capture(module, self._weights)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch2xla._compat._torch import training
+from torch2xla._compat._torch import Decompositions, training
 from torch2xla.errors import UnsupportedError
 from torch2xla.graph.capture import capture
 from torch2xla.graph.editing import add_write
@@ -19,12 +19,12 @@ class ReshapedInput(UnsupportedError):
     """A captured graph can write an input's values, and not its shape or strides."""
 
 
-def trace_functional(
+def functional_module(
     function: Callable[..., Sequence[Any]],
     fakes: Sequence[Any],
-    edit: Callable[[fx.GraphModule], None] | None = None,
-) -> fx.Graph:
-    """The captured graph. `edit` sees it while it still has fake tensors. Needs a fake mode."""
+    decompositions: Decompositions | None = None,
+) -> tuple[fx.GraphModule, list[int]]:
+    """Also which inputs it writes. Their new values are its first results. Needs a fake mode."""
     written: list[int] = []
 
     def functional(*inputs: Any) -> list[Any]:
@@ -37,7 +37,16 @@ def trace_functional(
         return list(map(training.from_fun, [*(wrapped[i] for i in written), *results]))
 
     with training.functional_tracing():
-        module = make_fx(functional)(*fakes)
+        return make_fx(functional, decompositions)(*fakes), written
+
+
+def trace_functional(
+    function: Callable[..., Sequence[Any]],
+    fakes: Sequence[Any],
+    edit: Callable[[fx.GraphModule], None] | None = None,
+) -> fx.Graph:
+    """The captured graph. `edit` sees it while it still has fake tensors. Needs a fake mode."""
+    module, written = functional_module(function, fakes)
     if edit is not None:
         edit(module)
     graph = capture(module)

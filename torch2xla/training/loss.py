@@ -28,6 +28,7 @@ from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
 from torch2xla.tracing.functional import trace_functional
+from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
 
@@ -122,7 +123,8 @@ def _backend(
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
         position = outputs(module.graph).index(marks[0])
-        cache.store(graph := _differentiate(module, position, fake_mode, fakes))
+        trace = partial(_differentiate, module, position, fake_mode, fakes)
+        cache.store(graph := with_blocks_traced_once(module, trace))
     return lambda *inputs: current_runner.get()(graph, inputs)
 
 
@@ -144,12 +146,13 @@ def _differentiate(
         differentiated.extend(found)
         return [*results, *found.values()]
 
-    def keep_floats_in_tensors(joint: fx.GraphModule) -> None:
+    def complete(joint: fx.GraphModule) -> None:
+        stamp_out(joint)
         joint.graph.eliminate_dead_code()
         training.floats_to_tensors(joint, fake_mode)
 
     with training.with_constants(fake_mode), torch.enable_grad():
-        graph = trace_functional(forward_and_backward, fakes, keep_floats_in_tensors)
+        graph = trace_functional(forward_and_backward, fakes, complete)
     return LossGraph(graph, tuple(differentiated))
 
 

@@ -12,13 +12,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
+from torch._guards import TracingContext, active_fake_mode
 
-__all__ = ["default_partition"]
+__all__ = ["active_fake_mode", "default_partition"]
 
 # Dynamo answers these by starting again, or by breaking the graph.
 FOR_DYNAMO = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
 
+RestartAnalysis = exc.RestartAnalysis
 SkipFrame = exc.SkipFrame
 DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
 
@@ -27,6 +28,12 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Ca
     """Hands both graphs to their compilers now."""
     with config.patch(force_non_lazy_backward_lowering=True):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+def keep_source(node: fx.Node, copy: fx.Node) -> None:
+    """AOTAutograd guards an input's aliasing by the expression through which Dynamo reached it."""
+    if hasattr(node, "_dynamo_source"):
+        copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
 
 
 def keep_saved_tensors() -> None:

@@ -70,6 +70,11 @@ def was_written(functional: Any) -> bool:
     return torch._functionalize_has_data_mutation(functional.elem)  # type: ignore[attr-defined]
 
 
+def has_known_value(functional: Any) -> bool:
+    """A trace follows the value of a small `torch.tensor(...)`, which can then serve as a size."""
+    return getattr(from_fun(functional), "constant", None) is not None
+
+
 def was_reshaped(functional: Any) -> bool:
     return torch._functionalize_has_metadata_mutation(functional.elem)  # type: ignore[attr-defined]
 
