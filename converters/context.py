@@ -33,6 +33,8 @@ class Target:
     widens_products: bool = False
     # The processor has bfloat16 products of its own, which beat that where XLA can reach them.
     has_bfloat16: bool = False
+    # Convolutions may work channels last, since a pass removes the transposes between them.
+    channels_last: bool = False
 
 
 class Walk(Protocol):

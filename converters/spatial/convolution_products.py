@@ -34,13 +34,13 @@ MAX_UNROLLED_CHUNKS = 8
 def can_multiply(x_shape: Sequence[Any], weight: Array, windows: Sequence[Window]) -> bool:
     if not all(isinstance(size, int) for size in x_shape[1:]):
         return False
-    if _is_depthwise(x_shape, weight):
+    if is_depthwise(x_shape, weight):
         return math.prod(weight.shape[2:]) <= MAX_DEPTHWISE_TAPS
     return all(window.tiles or window.taps <= MAX_TAPS_PER_AXIS for window in windows)
 
 
 def correlate(x: Array, weight: Array, windows: Sequence[Window]) -> Array:
-    if _is_depthwise(x.shape, weight):
+    if is_depthwise(x.shape, weight):
         return _swap(_depthwise(_swap(x), weight, windows))
     return _in_chunks(lambda part: _product(part, weight, windows), x, _chunks(x, windows))
 
@@ -50,11 +50,11 @@ def input_gradient(grad: Array, weight: Array, windows: Sequence[Window], shape:
         like = jax.ShapeDtypeStruct((part.shape[0], *shape[1:]), grad.dtype)
         return jax.linear_transpose(lambda x: correlate(x, weight, windows), like)(part)[0]
 
-    if _is_depthwise(shape, weight):
+    if is_depthwise(shape, weight):
         return for_part(grad)
     if _repays_flipping(weight, windows, shape):
         flipped = lax.rev(_swap(weight), range(2, weight.ndim))
-        return correlate(grad, flipped, [_backwards(window) for window in windows])
+        return correlate(grad, flipped, [backwards(window) for window in windows])
     return _in_chunks(for_part, grad, _chunks(jax.ShapeDtypeStruct(shape, grad.dtype), windows))
 
 
@@ -66,7 +66,7 @@ def _repays_flipping(weight: Array, windows: Sequence[Window], shape: Any) -> bo
     return slides and is_plain and positions >= weight.shape[0]
 
 
-def _backwards(window: Window) -> Window:
+def backwards(window: Window) -> Window:
     padding = window.dilation * (window.taps - 1) - window.padding
     return replace(window, size=window.count, count=window.size, padding=padding)
 
@@ -82,14 +82,14 @@ def weight_gradient(x: Array, grad: Array, weight: Array, windows: Sequence[Wind
         columns = lax.dot(patches, _swap(grad).reshape(-1, positions).T)
         return lax.optimization_barrier(columns).T.reshape(weight.shape)
 
-    chunks = 1 if _is_depthwise(x.shape, weight) else _chunks(x, windows)
+    chunks = 1 if is_depthwise(x.shape, weight) else _chunks(x, windows)
     if chunks <= MAX_UNROLLED_CHUNKS:
         return reduce(lax.add, map(for_part, _parts(x, chunks), _parts(grad, chunks)))
     parts = _split(x, chunks), _split(grad, chunks)
     return lax.scan(lambda total, p: (total + for_part(*p), None), jnp.zeros_like(weight), parts)[0]
 
 
-def _is_depthwise(x_shape: Sequence[Any], weight: Array) -> bool:
+def is_depthwise(x_shape: Sequence[Any], weight: Array) -> bool:
     return weight.shape[1] == 1 and weight.shape[0] == x_shape[1]
 
 
@@ -146,12 +146,12 @@ def _patches(x: Array, windows: Sequence[Window]) -> Array:
             x = jnp.moveaxis(x, axis + 1, 1)
         else:
             x = lax.expand_dims(x, (1,))
-            x = lax.concatenate([_tap(x, axis + 1, window, i) for i in range(window.taps)], 1)
+            x = lax.concatenate([tap(x, axis + 1, window, i) for i in range(window.taps)], 1)
     return x
 
 
-def _tap(padded: Array, axis: int, window: Window, tap: int) -> Array:
-    start = tap * window.dilation
+def tap(padded: Array, axis: int, window: Window, index: int) -> Array:
+    start = index * window.dilation
     stop = start + (window.count - 1) * window.stride + 1
     return lax.slice_in_dim(padded, start, stop, window.stride, axis)
 
@@ -164,8 +164,8 @@ def _depthwise(x: Array, weight: Array, windows: Sequence[Window]) -> Array:
     weight, terms = weight.reshape(weight.shape[0], -1), []
     for index, taps in enumerate(itertools.product(*(range(w.taps) for w in windows))):
         shifted = x
-        for window, tap in zip(windows, taps, strict=True):
-            shifted = _tap(shifted, window.axis, window, tap)
+        for window, offset in zip(windows, taps, strict=True):
+            shifted = tap(shifted, window.axis, window, offset)
         terms.append(_scaled(shifted, weight, index))
     return reduce(lax.add, terms)
 
@@ -192,6 +192,6 @@ def _depthwise_flat(x: Array, weight: Array, rows: Window, columns: Window) -> A
     return reduce(lax.add, sums).reshape(x.shape)
 
 
-def _scaled(x: Array, weight: Array, tap: int) -> Array:
-    column = lax.slice_in_dim(weight, tap, tap + 1, axis=1)
+def _scaled(x: Array, weight: Array, index: int) -> Array:
+    column = lax.slice_in_dim(weight, index, index + 1, axis=1)
     return lax.mul(x, lax.broadcast_in_dim(column, x.shape, (0, 1)))

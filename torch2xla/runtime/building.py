@@ -29,6 +29,7 @@ from torch2xla.graph.ops import (
 )
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.graph.symbols import Sizes
+from torch2xla.lowering.layouts import laid_out
 from torch2xla.lowering.pipeline import prepare
 from torch2xla.lowering.repeat import repeated
 from torch2xla.lowering.walker import Walker
@@ -169,7 +170,9 @@ class Builder:
             graph = prepared or self._prepared(sizes, target)
             args = [*sizes, *self.numbers.unpack(arrays)]
             return (
-                repeated(walker, graph, args) if self.contract.repeats else walker.run(graph, args)
+                repeated(walker, graph, args)
+                if self.contract.repeats
+                else laid_out(walker, graph, args)
             )
 
         return function
