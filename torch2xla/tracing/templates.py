@@ -46,6 +46,7 @@ def trace_template(
 ) -> Template:
     """In the midst of another trace, for the arguments that it has reached."""
     tracer, fake_mode = _Tracer(block), aot.active_fake_mode()
+    assert fake_mode is not None
     tensors = [x for x in args if isinstance(x, Tensor)]
     likes = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
     with _torch.no_dispatch_modes(), fake_mode:
@@ -82,7 +83,8 @@ class _Tracer(fx.Interpreter):
         if n.op.startswith("call"):
             position = self._positions[n]
             self._claim(position)
-            steps = [getattr(x, "grad_fn", None) for x in _torch.pytree.tree_leaves(result)]
+            leaves = _torch.pytree.tree_leaves(result)
+            steps: list[Any] = [getattr(x, "grad_fn", None) for x in leaves]
             while steps:
                 if (step := steps.pop()) not in self._hooked:
                     self._hooked.add(step)
