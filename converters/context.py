@@ -35,6 +35,10 @@ class Target:
     has_bfloat16: bool = False
     # Convolutions may work channels last, since a pass removes the transposes between them.
     channels_last: bool = False
+    # One row may meet a narrow weight as a sum of slices, which JAX cannot differentiate.
+    folds_rows: bool = False
+    # A product of few rows is quicker with the weight on the left.
+    turns_products: bool = True
 
 
 class Walk(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch2xla.errors import OptionError, explain, user_line
 
-# torch.compile's modes. They tune Inductor and CUDA graphs, so none changes an XLA program.
+# torch.compile's modes. Only the last two change an XLA program.
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -29,6 +29,11 @@ class Options:
     xla_options: Mapping[str, Any] = field(default_factory=dict)
     buckets: Sequence[int] | None = None
     background: bool = False
+    mode: str | None = None
+
+    @property
+    def autotunes(self) -> bool:
+        return self.mode in MODES[-2:]
 
     def __post_init__(self) -> None:
         for name in ("strict", "freeze", "verify", "background"):
@@ -70,6 +75,11 @@ class Options:
                 not self.background or getattr(self, name) in (None, False),
                 f"it without {name}=, under which no call can run in PyTorch meanwhile",
             )
+        self._require(
+            "background",
+            not (self.background and self.autotunes),
+            f"it without mode={self.mode!r}, whose timings need an idle processor",
+        )
         self._require(
             "cache_dir",
             isinstance(self.cache_dir, bool | None) or _is_folder_name(self.cache_dir),
@@ -125,7 +135,7 @@ def _is_folder_name(value: Any) -> bool:
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     options = dict(options or {})
-    mode = options.pop("mode", mode)
+    mode = options.setdefault("mode", mode)
     if mode is not None and not _is_one_of(mode, MODES):
         remedy = f"The modes are {', '.join(MODES)}."
         raise OptionError(explain(f"Unknown mode {mode!r}.", user_line(), remedy))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
+from torch2xla.converters.linalg import narrow
 from torch2xla.converters.registry import aten, converter
 from torch2xla.graph.ops import arguments
 from torch2xla.graph.spec import TensorSpec
@@ -24,6 +25,8 @@ BLOCK_ROWS = 64
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
+    if width := _slice_width(ctx, a, b):
+        return narrow.row_by_weight(a, b.T, None, None, width)
     if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2:
         if a.shape[0] == 1:  # for one row, XLA would copy the whole weight to float32
             two_rows = lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)]))
@@ -43,13 +46,19 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
 
 
+def _slice_width(ctx: Context, a: Array, b: Array) -> int | None:
+    is_narrow = b.dtype == jnp.float16 and a.ndim == b.ndim == 2
+    is_folded = ctx.target.folds_rows and is_narrow and a.shape[0] == 1 and is_transposed(ctx, b)
+    return narrow.slice_width(b.shape[::-1]) if is_folded else None
+
+
 def _left_spec(ctx: Context) -> TensorSpec:
     return ctx.spec("mat1" if "mat1" in arguments(ctx.node) else "self")
 
 
 def _by_weight_as_stored(ctx: Context, a: Array, b: Array) -> Array:
     """With a transpose in between, XLA would not use the processor's bfloat16 instructions."""
-    weight, axis = (b.T, 1) if _is_transposed(ctx, b) else (b, 0)
+    weight, axis = (b.T, 1) if is_transposed(ctx, b) else (b, 0)
     dims = (((1,), (axis,)), ((), ()))
     return lax.dot_general(a, weight, dims, preferred_element_type=widened(a.dtype))
 
@@ -73,7 +82,7 @@ def repays_widening(ctx: Context, *sizes: Any) -> bool:
     return ctx.target.widens_products and all(size >= MANY_ROWS for size in sizes)
 
 
-def _is_transposed(ctx: Context, b: Array) -> bool:
+def is_transposed(ctx: Context, b: Array) -> bool:
     return ctx.spec("mat2").stride == (1, b.shape[0])
 
 
@@ -85,8 +94,8 @@ def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
     rows = a.shape[0]
     # Rows become the kernel's columns, and past the first tile a partly filled one costs too much.
     fills_tiles = rows <= 64 or rows % 32 == 0
-    is_few = 0 < rows <= max(1, min(FEW_ROWS, b.shape[1] // 4))
-    return _is_transposed(ctx, b) and fills_tiles and is_few
+    is_few = 0 < rows <= max(1, min(FEW_ROWS, b.shape[1] // 4) if ctx.target.turns_products else 1)
+    return is_transposed(ctx, b) and fills_tiles and is_few
 
 
 def contract(a: Array, b: Array, precision: str | None = None) -> Array:
@@ -128,11 +137,6 @@ def matmul(ctx: Context, a: Array, b: Array, out_dtype: Any = None) -> Array:
 @converter(aten.vdot.default)
 def vdot(ctx: Context, a: Array, b: Array) -> Array:
     return matmul(ctx, jnp.conj(a), b)
-
-
-@converter(aten._int_mm.default)
-def int_mm(ctx: Context, a: Array, b: Array) -> Array:
-    return product(ctx, cast(a, ctx.out.dtype), cast(b, ctx.out.dtype))
 
 
 @converter(

@@ -35,17 +35,11 @@ def suits(
         return False
     if is_depthwise(x_shape, weight):
         return taps <= MAX_DEPTHWISE_TAPS
-    if weight.shape[1] != x_shape[1] or taps > 1 and all(window.tiles for window in windows):
+    if weight.shape[1] != x_shape[1] or (taps > 1 and all(window.tiles for window in windows)):
         return False
     positions = x_shape[0] * math.prod(window.count for window in windows)
     # Any other weight is transposed on each call, which few positions do not repay.
     return taps == 1 or is_laid_out or 2 * positions >= weight.shape[0]
-
-
-import os
-
-FEW = float(os.environ.get("FEW", 2))
-RANKS = eval(os.environ.get("RANKS", "(2,)"))
 
 
 def correlate(x: Array, weight: Array, windows: Sequence[Window]) -> Array:

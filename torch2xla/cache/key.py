@@ -132,4 +132,5 @@ def _installation() -> str:
     # A program runs on any number of cores, and an image is seldom built with as many as it gets.
     features = torch.cpu.get_capabilities().items()
     processor = sorted((name, value) for name, value in features if not name.startswith("num_"))
-    return repr((digest.hexdigest(), versions, processor))
+    # torch packs 4-bit weights for the kernels that it has chosen.
+    return repr((digest.hexdigest(), versions, processor, torch.backends.cpu.get_cpu_capability()))

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from torch2xla import counters
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import dynamo
 from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
@@ -29,7 +30,9 @@ RECOMPILE_LIMIT = 64
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH2XLA = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BUILT_IN_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_QUANTIZED_LAYERS = os.path.join(_TORCH, "ao", "nn", "quantized", "")
+_QUANTIZED_LAYERS = tuple(
+    os.path.join(_TORCH, "ao", "nn", *folder, "quantized", "") for folder in ((), ("intrinsic",))
+)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -67,9 +70,12 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         self._compiles = 0
         # Counts towards the limit. Threads that raced to compile one frame count once.
         self._distinct: Counter[CodeType] = Counter()
+        self._reported: set[CodeType] = set()
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         code, compiles_before = frame.f_code, self._compiles
+        if _is_quantized_layer(code):
+            return self._count_quantized_layer(frame)
         with waiting(f"tracing {_subject(frame)}"), dynamo.compile_lock:
             raced = self._compiles != compiles_before
             if raced and code is self._entry:
@@ -88,6 +94,15 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
                 self._report_skip(kind)
             return result
 
+    def _count_quantized_layer(self, frame: Any) -> Any:
+        """Dynamo would skip its code for good, and no later call could be counted."""
+        if frame.f_code not in self._reported:
+            self._report_skip("quantized")
+            self._reported.add(frame.f_code)
+        layer = type(frame.f_locals.get("self"))
+        counters.count_fallbacks([f"{layer.__module__.partition('.modules')[0]}.{layer.__name__}"])
+        return dynamo.ConvertFrameReturn(apply_to_code=False)
+
     def _report_skip(self, kind: str) -> None:
         cause, remedy = f"A {kind} tensor keeps this code in PyTorch.", remedy_for(kind)
         if self._settings.options.strict:
@@ -105,10 +120,7 @@ def _subject(frame: Any) -> str:
 def _kind_that_dynamo_skips(frame: Any) -> str | None:
     """Dynamo silently leaves a frame in eager for one of these, and calls no backend."""
     code, arguments = frame.f_code, dict(frame.f_locals)
-    if code.co_filename.startswith(_TORCH):
-        is_layer = code.co_name == "forward" and code.co_filename.startswith(_QUANTIZED_LAYERS)
-        return "quantized" if is_layer else None
-    if code.co_filename.startswith(_TORCH2XLA):
+    if code.co_filename.startswith((_TORCH, _TORCH2XLA)):
         return None
     for value in arguments.values():
         items = (
@@ -118,6 +130,10 @@ def _kind_that_dynamo_skips(frame: Any) -> str | None:
             if isinstance(item, torch.Tensor) and (item.is_quantized or item.layout in _SPARSE):
                 return "quantized" if item.is_quantized else "sparse"
     return None
+
+
+def _is_quantized_layer(code: CodeType) -> bool:
+    return code.co_name == "forward" and code.co_filename.startswith(_QUANTIZED_LAYERS)
 
 
 def _is_built_in_layer(frame: Any) -> bool:

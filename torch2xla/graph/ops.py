@@ -94,6 +94,10 @@ def as_result(value: Any) -> Any:
     return value
 
 
+def quantized_linear(x: Any, weight: Any, zero: Any, scale: Any, bias: Any) -> Any:
+    """`x @ ((weight - zero) * scale).T + bias`, of integers. The last three may be None."""
+
+
 def replace_with(node: fx.Node, value: fx.Node | None) -> fx.Node:
     """Makes `node` pass on `value`. It keeps its spec, since eager's strides must survive."""
     node.target, node.args, node.kwargs = as_result, (value,), {}

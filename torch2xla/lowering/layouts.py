@@ -77,7 +77,7 @@ class _Last:
 
 
 def laid_out(walker: Walker, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
-    """As `walker.run`. It drops custom derivatives, so it is not for code that JAX differentiates."""
+    """As `walker.run`. JAX must not differentiate it, since it drops custom derivatives."""
     if not walker.target.channels_last or not any(n.target in _CONVOLUTIONS for n in graph.nodes):
         return walker.run(graph, args)
     closed = jax.make_jaxpr(lambda: walker.call(graph, args))()

@@ -15,6 +15,7 @@ from torch2xla.graph.ops import op_name
 from torch2xla.graph.symbols import Bindings, Sizes
 from torch2xla.lowering.support import Support, legalize
 from torch2xla.passes.padding.pad import Padded, pad
+from torch2xla.passes.quantized import join_dequantizing
 from torch2xla.passes.rewrites import rewrite
 from torch2xla.passes.specialize import specialize
 
@@ -25,7 +26,9 @@ def prepare(
     """A specialised copy of a captured graph, which the Walker can run."""
     static = specialize(graph, bindings, rules)
     legalize(static, target, may_write=True)
-    rewrite(static, _is_overridden)
+    rewrite(static, _is_call)
+    if target.folds_rows:
+        join_dequantizing(static, _is_call)
     return static
 
 
@@ -34,9 +37,10 @@ def prepare_padded(
 ) -> tuple[Padded | None, list[fx.Node]]:
     """As `pad`, after the rewrites that it would hinder. Its graph then goes to `prepare`."""
     graph = copy_of(graph)
-    rewrite(graph, _is_overridden, is_specialised=False)
+    rewrite(graph, _is_call, is_specialised=False)
     return pad(graph, symbols, example, support)
 
 
-def _is_overridden(op: Any) -> bool:
-    return op_name(op) in TABLE.custom
+def _is_call(node: Any, *ops: Any) -> bool:
+    is_one = isinstance(node, fx.Node) and node.target in ops
+    return is_one and op_name(node.target) not in TABLE.custom

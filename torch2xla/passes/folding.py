@@ -15,6 +15,7 @@ from torch2xla.graph.facts import note
 from torch2xla.graph.ops import ancestors, is_random, placeholders, view_root, viewed, with_roles
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
+from torch2xla.passes.quantized import INTEGER_WEIGHTS
 
 aten = torch.ops.aten
 
@@ -69,6 +70,7 @@ def _constant_nodes(graph: fx.Graph, weights: set[fx.Node], live: set[fx.Node]) 
             and is_pure
             and _torch.is_fixed_op(node.target)
             and node not in live
+            and not _dequantizes(node)
             and isinstance(spec_of(node), (TensorSpec, tuple))
             and not symbols_of(spec_of(node))
             and constant.issuperset(node.all_input_nodes)
@@ -76,6 +78,13 @@ def _constant_nodes(graph: fx.Graph, weights: set[fx.Node], live: set[fx.Node]) 
         ):
             constant.add(node)
     return constant
+
+
+def _dequantizes(node: fx.Node) -> bool:
+    """Folding this would keep a copy of the weight that is several times its size."""
+    dtypes = (getattr(spec_of(source), "dtype", None) for source in node.all_input_nodes)
+    is_float = isinstance(spec := spec_of(node), TensorSpec) and spec.dtype.is_floating_point
+    return is_float and any(dtype in INTEGER_WEIGHTS for dtype in dtypes)
 
 
 def _descendants(graph: fx.Graph, roots: set[fx.Node]) -> set[fx.Node]:

@@ -17,14 +17,8 @@ aten = torch.ops.aten
 IsCall = Callable[..., bool]
 
 
-def rewrite(
-    graph: fx.Graph, is_overridden: Callable[[Any], bool], is_specialised: bool = True
-) -> None:
+def rewrite(graph: fx.Graph, is_call: IsCall, is_specialised: bool = True) -> None:
     """Before padding, a convolution's own padding has to stay as its rule expects it."""
-
-    def is_call(node: Any, *ops: Any) -> bool:
-        return isinstance(node, fx.Node) and node.target in ops and not is_overridden(node.target)
-
     for node in graph.nodes:
         if is_specialised and is_call(node, aten.convolution.default):
             _absorb_padding(node, is_call)

@@ -14,6 +14,7 @@ import torch
 from jax import Array
 from torch import Tensor, fx
 
+from torch2xla.cache.folder import DiskCache
 from torch2xla.cache.key import Key, captured_key, lines_of
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError
@@ -35,7 +36,7 @@ from torch2xla.lowering.repeat import repeated
 from torch2xla.lowering.walker import Walker
 from torch2xla.options import Contract, Options
 from torch2xla.passes.specialize import isolate
-from torch2xla.runtime import background
+from torch2xla.runtime import background, tuning
 from torch2xla.runtime.crossing.remote import Inputs, RemoteCrossing, lay_out
 from torch2xla.runtime.crossing.shared import SharedCrossing
 from torch2xla.runtime.devices.discovery import CPU
@@ -127,7 +128,10 @@ class Builder:
         job = Job(signature, target, self.options, self.contract, shardings)
         finish, lines = partial(self._program, job, public), lines_of(self.graph)
         with waiting(self.activity(sizes)):
-            key, function = self._key and self._key.joined(sizes), self._function(sizes, target)
+            key = self._key and self._key.joined(sizes)
+            if self.options.autotunes and shardings is None and target.platform == "cpu":
+                return self._tuned(sizes, job, key, inputs, public)
+            function = self._function(sizes, target)
             if (executable := load_function(function, job, key)) is not None:
                 return finish(executable)
             if not self._compiles_in_background:
@@ -138,6 +142,41 @@ class Builder:
         return Pending(
             background.submit(lambda: compile_function(function, job, key, lines)), finish
         )
+
+    def _tuned(
+        self, sizes: Sequence[int], job: Job, key: Key | None, inputs: Any, public: Container[int]
+    ) -> Program:
+        made: dict[str, Program] = {}
+
+        def make(form: tuning.Form) -> Program:
+            if repr(form) not in made:
+                own = tuning.in_form(job, form)
+                function = self._function(sizes, own.target)
+                executable = load_function(function, own, key)
+                executable = executable or compile_function(
+                    function, own, key, lines_of(self.graph)
+                )
+                made[repr(form)] = self._program(own, public, executable)
+            return made[repr(form)]
+
+        disk = DiskCache.open(self.options)
+        key_of_form = key and key.joined(
+            "form", job.signature, job.contract, job.options.xla_options
+        )
+        form = disk.load(key_of_form) if disk and key_of_form else None
+        if form is None and len(inputs) == len(job.signature.inputs):
+            changes = tuning.candidates(self.graph, job)
+            form = tuning.quickest(changes, make, inputs, job.signature.writes)
+            if disk and key_of_form:
+                disk.store(key_of_form, form)
+        # `warm_up` has no inputs to time, and so takes the form that last won.
+        if form is not None:
+            self._winners.append(form)
+        return make(self._winners[-1])
+
+    @cached_property
+    def _winners(self) -> list[tuning.Form]:
+        return [{}]
 
     def activity(self, sizes: Sequence[int]) -> str:
         """What to tell a user who waits for this program."""

@@ -37,12 +37,14 @@ log = logging.getLogger(__name__)
 
 SEED = jax.ShapeDtypeStruct((2,), np.int32)
 
+YNN_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+
 # By default XLA skips roundings such as float32 -> bfloat16 -> float32, which eager makes.
 _XLA_OPTIONS = {"xla_allow_excess_precision": False}
 # YNNPACK's fused reductions give wrong sums over broadcast operands, drop NaN from a maximum, and
 # crash at rank 7. This leaves it only single matrix products.
 # xla_cpu_prefer_vector_width=512 would be a little faster, and makes atan wrong.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS = {YNN_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # The default schedule starts every op as early as it can, so it would cast all weights at once.
 _ONE_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}

@@ -14,12 +14,13 @@ from torch._dynamo import config, eval_frame, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
 from torch.nn.modules import module as nn_module
 
 from torch2xla._compat._torch import IS_BEFORE_2_14
 
-__all__ = ["CatchErrorsWrapper", "OptimizedModule", "compile_lock", "config"]
+__all__ = ["CatchErrorsWrapper", "ConvertFrameReturn", "OptimizedModule", "compile_lock", "config"]
 
 GLOBAL_HOOKS = (
     nn_module._global_forward_pre_hooks,

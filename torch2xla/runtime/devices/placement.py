@@ -72,7 +72,11 @@ _HAS_MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16", True)
 _HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
 _CPU_TARGETS = (
     Target(
-        "cpu", widens_products=not _HAS_MATRIX_UNITS, has_bfloat16=_HAS_BFLOAT16, channels_last=True
+        "cpu",
+        widens_products=not _HAS_MATRIX_UNITS,
+        has_bfloat16=_HAS_BFLOAT16,
+        channels_last=True,
+        folds_rows=True,
     ),
     Target("cpu", sharded=True),
 )

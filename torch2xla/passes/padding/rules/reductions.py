@@ -156,6 +156,11 @@ def product(site: Site) -> Any:
     return site.call(layout)
 
 
+@rule("_weight_int8pack_mm _weight_int4pack_mm_for_cpu")
+def quantized_product(site: Site) -> Any:
+    return site.call([*site.x.free([0]), (site.result.shape[1],)])
+
+
 @rule("_grouped_mm transformers::grouped_mm_fallback transformers::grouped_mm_fallback_backward")
 def grouped_product(site: Site) -> Any:
     """The groups end at or before the last real row, and rows past their end are not read."""
