@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.timing import interleaved, timed
-from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS
+from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS, Workload
 
 # Of the largest output value. Dropout makes training losses agree only roughly.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -52,14 +52,16 @@ def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any
     import torch2xla
 
     torch._dynamo.config.recompile_limit = 64  # the contenders share the model's code
-    runs, outputs = {}, {}
+    runs, outputs, models = {}, {}, {}
     for name in contenders:
         workload, model, inputs = setup.build()
         runs[name] = CONTENDERS[name].prepare(workload, model, inputs)
         outputs[name] = runs[name]().clone()
+        models[name] = model
         for _ in range(2 if workload.kind == "train" or setup.device == "cuda" else 0):
             runs[name]()
-    if workload.kind == "generate":
+    # A quantized weight reports the size of its floats.
+    if workload.kind == "generate" and not workload.quantization:
         runs["xla-half"] = partial(runs["xla"], NEW_TOKENS // 2)
         runs["xla-half"]()
         runs["read-weights"] = _weight_reader(model)
@@ -69,12 +71,30 @@ def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any
     stayed = (after.xla_compiles, after.torch_calls, after.fallback_ops)
     assert after.xla_calls > before.xla_calls, "nothing ran on XLA"
     assert stayed == (before.xla_compiles, before.torch_calls, before.fallback_ops), after
-    tolerance = TRAINING_TOLERANCE if workload.kind == "train" else TOLERANCES[workload.dtype]
     for name, output in outputs.items():
-        expected = outputs["eager"].double()
-        error = ((output.double() - expected).abs().max() / expected.abs().max()).item()
-        results[name].update(error=error, matches=error <= tolerance)
+        if workload.kind == "generate" and workload.dtype != torch.float32:
+            error = _shortfall(models["eager"], output)
+        else:
+            expected = outputs["eager"].double()
+            error = ((output.double() - expected).abs().max() / expected.abs().max()).item()
+        results[name].update(error=error, matches=error <= _tolerance(workload))
     return results
+
+
+def _tolerance(workload: Workload) -> float:
+    if workload.kind == "train":
+        return TRAINING_TOLERANCE
+    # An int8 activation keeps no more bits than a bfloat16 one.
+    rounds_activations = "Activation" in (workload.quantization or "")
+    return TOLERANCES[torch.bfloat16 if rounds_activations else workload.dtype]
+
+
+@torch.no_grad()
+def _shortfall(model: Any, tokens: torch.Tensor) -> float:
+    """How far below its best eager scores these tokens. In 16 bits, greedy texts part at ties."""
+    scores = model(tokens[:, :-1]).logits[:, -NEW_TOKENS:].float()
+    chosen = scores.gather(2, tokens[:, -NEW_TOKENS:, None])
+    return float((scores.amax(2, keepdim=True) - chosen).max() / scores.abs().max())
 
 
 def _weight_reader(model: torch.nn.Module) -> Any:

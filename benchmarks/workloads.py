@@ -45,6 +45,8 @@ class Workload:
     load_model: Callable[[], torch.nn.Module] | None = None
     dtype: torch.dtype = torch.float32
     optimizer: tuple[type, dict[str, Any]] = field(default=(torch.optim.AdamW, {"lr": 1e-4}))
+    # The name of a torchao config, for the linear layers.
+    quantization: str | None = None
 
     def build(
         self, device: str = "cpu", pretrained: bool = False
@@ -58,6 +60,11 @@ class Workload:
             with torch.device(device):
                 model = self.make_model().to(self.dtype)
             _calibrate_batch_norms(model, inputs)
+        if self.quantization:
+            from torchao import quantization
+
+            settings = getattr(quantization, self.quantization)(set_inductor_config=False)
+            quantization.quantize_(model, settings)
         return model.train(self.kind == "train"), inputs
 
     def _placed(self, x: torch.Tensor, device: str) -> torch.Tensor:
@@ -128,6 +135,17 @@ def _llama(sizes: dict[str, Any]) -> Callable[[], torch.nn.Module]:
     return lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
 
 
+def _smollm2(name: str, **kwargs: Any) -> Workload:
+    return Workload(
+        name,
+        "generate",
+        _llama(SMOLLM2),
+        _tokens(1, PROMPT_TOKENS),
+        lambda: hf.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        **kwargs,
+    )
+
+
 def _whisper_encoder() -> torch.nn.Module:
     return hf.models.whisper.modeling_whisper.WhisperEncoder(hf.WhisperConfig())
 
@@ -169,6 +187,7 @@ WORKLOADS = _by_name(
         lambda: hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
     ),
     _bert("bert-1x128-bf16", 1, 128, dtype=torch.bfloat16),
+    _bert("bert-1x128-int8", 1, 128, quantization="Int8DynamicActivationInt8WeightConfig"),
     Workload(
         "gpt2-generate",
         "generate",
@@ -176,13 +195,9 @@ WORKLOADS = _by_name(
         _tokens(1, PROMPT_TOKENS),
         lambda: hf.GPT2LMHeadModel.from_pretrained("openai-community/gpt2"),
     ),
-    Workload(
-        "smollm2-generate",
-        "generate",
-        _llama(SMOLLM2),
-        _tokens(1, PROMPT_TOKENS),
-        lambda: hf.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
-    ),
+    _smollm2("smollm2-generate"),
+    _smollm2("smollm2-generate-bf16", dtype=torch.bfloat16),
+    _smollm2("smollm2-generate-int8", quantization="Int8WeightOnlyConfig"),
     Workload(
         "gpt-train",
         "train",
