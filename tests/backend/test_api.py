@@ -58,6 +58,7 @@ def test_the_options_and_their_defaults():
         xla_options={},
         buckets=None,
         background=False,
+        mode=None,
     )
 
 
