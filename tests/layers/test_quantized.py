@@ -43,7 +43,7 @@ def temporaries():
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        *((kind, torch.float32) for kind in CONFIGS if CONFIGS[kind]),
+        *((kind, torch.float32) for kind in ("int8", "int4", "int4 packed")),
         *((kind, torch.bfloat16) for kind in ("int4", "16 bits")),
         ("16 bits", torch.float16),
     ],
@@ -59,6 +59,30 @@ def test_one_row_and_then_padded_batches(kind, dtype):
             if rows == 1:
                 assert temporaries() < model[0].weight.numel()
     assert grown.xla_compiles == 2
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_each_processors_form_of_an_integer_product(monkeypatch, has_vnni):
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: has_vnni)
+    test_one_row_and_then_padded_batches("int8 activations", torch.float32)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="_int_mm takes no uint8")
+def test_a_shift_to_unsigned_is_dropped_only_where_it_cancels():
+    def product(a, b, summed, shift=128, factor=128, dim=0, alpha=1):
+        whole = torch._int_mm((a.int() + shift).to(torch.uint8), b)
+        return whole.sub(summed.sum(dim, keepdim=True, dtype=torch.int32) * factor, alpha=alpha)
+
+    def products(a, b, c):
+        changes = [{}, {"shift": 127}, {"factor": 64}, {"dim": 1}, {"alpha": 2}]
+        others = [product(a, b, c), product(a.short() * 2, b, b)]
+        return [product(a, b, b, **change) for change in changes] + others
+
+    args = torch.randint(-128, 128, (3, 32, 32), dtype=torch.int8).unbind()
+    with on_xla():
+        actual = torch2xla.wrap(products, strict=True)(*(x.clone() for x in args))
+    torch.testing.assert_close(actual, products(*args), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("int8", torch.bfloat16), ("16 bits", torch.float16)])

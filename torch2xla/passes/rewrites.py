@@ -24,6 +24,8 @@ def rewrite(graph: fx.Graph, is_call: IsCall, is_specialised: bool = True) -> No
             _absorb_padding(node, is_call)
         elif is_call(node, aten._scaled_dot_product_flash_attention_for_cpu.default):
             _share_key_heads(node, is_call)
+        elif is_call(node, aten.sub.Tensor):
+            _cancel_unsigned_shift(node, is_call)
 
 
 def _absorb_padding(conv: fx.Node, is_call: IsCall) -> None:
@@ -72,3 +74,27 @@ def _share_key_heads(attention: fx.Node, is_call: IsCall) -> None:
     if key and value and spec_of(key).shape[1] == spec_of(value).shape[1]:
         attention.update_arg(1, key)
         attention.update_arg(2, value)
+
+
+def _cancel_unsigned_shift(difference: fx.Node, is_call: IsCall) -> None:
+    """`(a + 128) @ b - b.sum(0) * 128` is exactly `a @ b`.
+
+    torchao writes it so for processors with VNNI. XLA would widen the whole weight for each half.
+    """
+
+    def operand(node: Any, op: Any, dtype: torch.dtype, **settings: Any) -> Any:
+        if not is_call(node, op) or spec_of(node).dtype != dtype:
+            return None
+        given = arguments(node)
+        return node.args[0] if all(given[name] == v for name, v in settings.items()) else None
+
+    product, correction, alpha = arguments(difference).values()
+    shifted = operand(product, aten._int_mm.default, torch.int32)
+    wide = operand(shifted, aten._to_copy.default, torch.uint8)
+    wide = operand(wide, aten.add.Tensor, torch.int32, other=128, alpha=1)
+    rows = operand(wide, aten._to_copy.default, torch.int32)
+    sums = operand(correction, aten.mul.Tensor, torch.int32, other=128)
+    weight = operand(sums, aten.sum.dim_IntList, torch.int32, dim=[0])
+    if rows and weight is product.args[1] and alpha == 1 and spec_of(rows).dtype == torch.int8:
+        difference.target, difference.args = aten._int_mm.default, (rows, weight)
+        difference.kwargs = {}
