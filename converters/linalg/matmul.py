@@ -27,12 +27,11 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     """`a @ b` for vectors, matrices or equal batches of them, summed in at least float32."""
     if width := _slice_width(ctx, a, b):
         return narrow.row_by_weight(a, b.T, None, None, width)
-    if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2:
-        if a.shape[0] == 1:  # for one row, XLA would copy the whole weight to float32
-            two_rows = lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)]))
-            return _by_weight_as_stored(ctx, two_rows, b)[:1]
-        if ctx.target.has_bfloat16 and _left_spec(ctx).stride[1] == 1:
-            return _by_weight_as_stored(ctx, a, b)
+    is_bfloat16 = ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2
+    if is_bfloat16 and (
+        a.shape[0] == 1 or (ctx.target.has_bfloat16 and _left_spec(ctx).stride[1] == 1)
+    ):
+        return by_weight_as_stored(ctx, a, b, widened(a.dtype))
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
     if b.ndim > 1 and repays_widening(ctx, *a.shape[-2:], b.shape[-1]):
@@ -48,7 +47,7 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
 
 def _slice_width(ctx: Context, a: Array, b: Array) -> int | None:
     is_narrow = b.dtype == jnp.float16 and a.ndim == b.ndim == 2
-    is_folded = ctx.target.folds_rows and is_narrow and a.shape[0] == 1 and is_transposed(ctx, b)
+    is_folded = ctx.target.folds_rows and is_narrow and a.shape[0] == 1 and _is_transposed(ctx, b)
     return narrow.slice_width(b.shape[::-1]) if is_folded else None
 
 
@@ -56,11 +55,14 @@ def _left_spec(ctx: Context) -> TensorSpec:
     return ctx.spec("mat1" if "mat1" in arguments(ctx.node) else "self")
 
 
-def _by_weight_as_stored(ctx: Context, a: Array, b: Array) -> Array:
-    """With a transpose in between, XLA would not use the processor's bfloat16 instructions."""
-    weight, axis = (b.T, 1) if is_transposed(ctx, b) else (b, 0)
+def by_weight_as_stored(ctx: Context, a: Array, b: Array, dtype: Any) -> Array:
+    """After a transpose, XLA would copy the weight and miss the processor's narrow instructions."""
+    if ctx.platform == "cpu" and a.shape[0] == 1:  # for one row, XLA would widen the whole weight
+        two_rows = lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)]))
+        return by_weight_as_stored(ctx, two_rows, b, dtype)[:1]
+    weight, axis = (b.T, 1) if _is_transposed(ctx, b) else (b, 0)
     dims = (((1,), (axis,)), ((), ()))
-    return lax.dot_general(a, weight, dims, preferred_element_type=widened(a.dtype))
+    return lax.dot_general(a, weight, dims, preferred_element_type=dtype)
 
 
 def _is_row_by_large_plain_weight(ctx: Context, a: Array, b: Array) -> bool:
@@ -82,7 +84,7 @@ def repays_widening(ctx: Context, *sizes: Any) -> bool:
     return ctx.target.widens_products and all(size >= MANY_ROWS for size in sizes)
 
 
-def is_transposed(ctx: Context, b: Array) -> bool:
+def _is_transposed(ctx: Context, b: Array) -> bool:
     return ctx.spec("mat2").stride == (1, b.shape[0])
 
 
@@ -95,7 +97,7 @@ def _is_few_rows_by_weight(ctx: Context, a: Array, b: Array) -> bool:
     # Rows become the kernel's columns, and past the first tile a partly filled one costs too much.
     fills_tiles = rows <= 64 or rows % 32 == 0
     is_few = 0 < rows <= max(1, min(FEW_ROWS, b.shape[1] // 4) if ctx.target.turns_products else 1)
-    return is_transposed(ctx, b) and fills_tiles and is_few
+    return _is_transposed(ctx, b) and fills_tiles and is_few
 
 
 def contract(a: Array, b: Array, precision: str | None = None) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.linalg import narrow
-from torch2xla.converters.linalg.matmul import contract, is_transposed
+from torch2xla.converters.linalg.matmul import by_weight_as_stored, contract
 from torch2xla.converters.registry import aten, converter
 from torch2xla.graph import ops
 
@@ -24,12 +24,7 @@ _BY_ROWS = (((1,), (1,)), ((), ()))
 def int_mm(ctx: Context, a: Array, b: Array) -> Array:
     if ctx.platform == "cuda" or a.dtype != b.dtype:
         return contract(cast(a, np.int32), cast(b, np.int32))
-    # A transpose in between would copy the weight, and one row would reach a slow kernel.
-    weight, axis = (b.T, 1) if is_transposed(ctx, b) else (b, 0)
-    is_one_row = ctx.platform == "cpu" and a.shape[0] == 1
-    rows = lax.optimization_barrier(jnp.pad(a, [(0, 1), (0, 0)])) if is_one_row else a
-    dims = (((1,), (axis,)), ((), ()))
-    return lax.dot_general(rows, weight, dims, preferred_element_type=np.int32)[: a.shape[0]]
+    return by_weight_as_stored(ctx, a, b, np.int32)
 
 
 def _by_integers(
