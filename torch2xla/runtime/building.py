@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ class Numbers:
         return [values[i] for i in range(len(values))]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Builder:
     """Its graph takes the values of `symbols`, then its state, then other tensors and numbers."""
 
@@ -102,6 +102,7 @@ class Builder:
     options: Options
     contract: Contract
     placement: Placement | None
+    _last_winner: tuning.Form = field(default_factory=dict, init=False)
 
     @cached_property
     def numbers(self) -> Numbers:
@@ -171,12 +172,8 @@ class Builder:
                 disk.store(key_of_form, form)
         # `warm_up` has no inputs to time, and so takes the form that last won.
         if form is not None:
-            self._winners.append(form)
-        return make(self._winners[-1])
-
-    @cached_property
-    def _winners(self) -> list[tuning.Form]:
-        return [{}]
+            self._last_winner = form
+        return make(self._last_winner)
 
     def activity(self, sizes: Sequence[int]) -> str:
         """What to tell a user who waits for this program."""
