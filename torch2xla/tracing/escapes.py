@@ -66,4 +66,6 @@ def report_tangent(strict: bool) -> None:
 
 
 def _first_line(module: fx.GraphModule) -> str | None:
-    return user_line(next(filter(None, map(stack_trace, module.graph.nodes)), None))
+    # In torch 2.11 an input has a trace too, which can end in the wrapper.
+    calls = (node for node in module.graph.nodes if node.op != "placeholder")
+    return user_line(next(filter(None, map(stack_trace, calls)), None))
