@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 # Read as JAX starts. Every CPU device but the first stands for one that torch cannot see.
@@ -13,6 +14,8 @@ import torch
 
 
 def pytest_collection_finish():
+    # pytest listens to a logger that does not propagate, and torch would then print each graph.
+    logging.getLogger("torch.__trace").propagate = True
     gc.freeze()  # or each full collection spends most of a second on the libraries' objects
 
 

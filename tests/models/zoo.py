@@ -32,9 +32,10 @@ def architecture(build):
 
 
 def hugging_face(name, class_name, inputs, **config):
-    def build():
+    def build(**changes):
         cls = getattr(pytest.importorskip("transformers"), class_name)
-        return cls(cls.config_class(**config)), inputs()
+        changed = {name: changes.get(name, value) for name, value in config.items()}
+        return cls(cls.config_class(**changed)), inputs()
 
     ZOO[name] = build
 
