@@ -29,6 +29,10 @@ class Reading:
     copied: Counter = field(default_factory=Counter)
 
 
+def _kind(guard):
+    return guard.create_fn_name().replace("CONSTANT_MATCH", "EQUALS_MATCH")
+
+
 def rows(graph):
     names = {}
     for node in graph.nodes:
@@ -65,7 +69,7 @@ def read(model, args, kwargs, dynamic=None):
     def backend(module, examples, options):
         reading.graphs.append(list(rows(module.graph)))
         guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-        reading.guards |= {(_SERIAL.sub("", guard.name), guard.create_fn_name()) for guard in guards}
+        reading.guards |= {(_SERIAL.sub("", guard.name), _kind(guard)) for guard in guards}
         return module
 
     torch.compiler.reset()
@@ -74,15 +78,17 @@ def read(model, args, kwargs, dynamic=None):
     return reading
 
 
-def assert_read_as_usual(model, *args, dynamic=None, **kwargs):
-    """Gives the count of copied blocks."""
+def assert_read_as_usual(model, *args, dynamic=None, is_maker=False, **kwargs):
+    """Gives the count of copied blocks. A maker gives a new model for each of the two readings."""
+    make = model if is_maker else lambda: model
     with mock.patch.object(frames, "_blocks_read_once", lambda code: contextlib.nullcontext()):
-        usual = read(model, args, kwargs, dynamic)
-    ours = read(model, args, kwargs, dynamic)
+        usual = read(make(), args, kwargs, dynamic)
+    ours = read(make(), args, kwargs, dynamic)
     assert not usual.copied and usual.graphs
     assert len(ours.graphs) == len(usual.graphs)
     for graph, expected in zip(ours.graphs, usual.graphs, strict=True):
-        assert graph == expected
+        for row, expected_row in zip(graph, expected, strict=True):
+            assert row == expected_row, f"{row}\n{expected_row}"
     # A copy checks an object that all blocks share in full, where Dynamo checks that it is shared.
     guarded = {name for name, _ in ours.guards}
     missing = {

@@ -14,6 +14,12 @@ from torch2xla.errors import user_line
 from torch2xla.graph.facts import Role, body_of, facts, note
 from torch2xla.graph.spec import TensorSpec, spec_of
 
+CONVOLUTIONS = (
+    torch.ops.aten.convolution.default,
+    torch.ops.aten._convolution.default,
+    torch.ops.aten.convolution_backward.default,
+)
+
 
 def op_name(target: Any) -> str:
     """The key of an op in the converter table, such as "aten.add.Tensor"."""

@@ -15,7 +15,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import torch
 from jax import Array, lax
 from torch import fx
 
@@ -26,17 +25,11 @@ from torch2xla.converters.spatial.channels import (
     first_order,
     last_order,
 )
+from torch2xla.graph.ops import CONVOLUTIONS
 from torch2xla.lowering.walker import Walker
-
-aten = torch.ops.aten
 
 MIN_COLUMN_SUM = 2**15
 
-_CONVOLUTIONS = (
-    aten.convolution.default,
-    aten._convolution.default,
-    aten.convolution_backward.default,
-)
 _POINTWISE_NAMES = """
     abs add add_any and atan atan2 ceil clamp convert_element_type copy cos div eq erf erfc exp exp2
     expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow
@@ -78,7 +71,7 @@ class _Last:
 
 def laid_out(walker: Walker, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
     """As `walker.run`. JAX must not differentiate it, since it drops custom derivatives."""
-    if not walker.target.channels_last or not any(n.target in _CONVOLUTIONS for n in graph.nodes):
+    if not walker.target.channels_last or not any(n.target in CONVOLUTIONS for n in graph.nodes):
         return walker.run(graph, args)
     closed = jax.make_jaxpr(lambda: walker.call(graph, args))()
     *results, failure = map(_plain, _jax.interpret(closed, _apply))

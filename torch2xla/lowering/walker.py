@@ -24,6 +24,7 @@ from torch2xla.graph.ops import is_getitem, is_write, op_name, outputs, placehol
 from torch2xla.graph.padded_ops import REAL
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.lowering.arguments import converter_arguments
+from torch2xla.lowering.blocks import repeated_blocks
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,25 @@ class Walker:
         """The new value of each input that is written, then the graph's flat outputs."""
         values = dict(zip(placeholders(graph), args, strict=True))
         written = {}
+        # Elsewhere, converters read past a block's inputs, to what made an attention mask.
+        blocks = repeated_blocks(graph) if self.target.platform == "cpu" else {}
+        ends = {block.nodes[-1]: block for block in blocks}
+        inside = {node for block in blocks for node in block.nodes}
+        functions = {body: _Shared(self, body) for _, body in blocks.values()}
         with (
             jax.default_matmul_precision(self.target.matmul_precision),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
         ):
             for node in graph.nodes:
-                if node.op == "get_attr":
+                if (block := ends.get(node)) is not None:
+                    path, body = blocks[block]
+                    with jax.named_scope(path):
+                        found = functions[body]([values[x] for x in block.inputs])
+                    values.update(zip(block.results, found, strict=True))
+                elif node in inside:
+                    continue
+                elif node.op == "get_attr":
                     values[node] = _constant(facts(node).constant)
                 elif is_write(node):
                     written[node.args[0]] = values[node.args[1]]
@@ -112,7 +125,10 @@ class Walker:
             remedy = "Pass rng_key=jax.random.key(seed), or put the model in eval mode."
             raise Error(explain(cause, where(self._node), remedy))
         self.keys_drawn += 1
-        key = jax.random.fold_in(self._key, self.keys_drawn)
+        return self._numbered_key(self._key, self.keys_drawn)
+
+    def _numbered_key(self, key: Array, number: int) -> Array:
+        key = jax.random.fold_in(key, number)
         for fold in self._folds:
             key = jax.random.fold_in(key, fold)
         return key
@@ -137,6 +153,32 @@ class Walker:
             return results, jnp.int32(NO_FAILURE) if self.failure is None else self.failure
         finally:
             self.failure, self._folds = outer
+
+
+class _Shared:
+    """A repeated block as a function that JAX traces and lowers once, and XLA inlines."""
+
+    def __init__(self, outer: Walker, graph: fx.Graph) -> None:
+        self._outer, self._may_draw = outer, True
+
+        def block(key: Array | None, *args: Any) -> tuple[list[Any], Array | None]:
+            walker = Walker(outer.target, key, outer._default_dtype)
+            walker.checks = outer.checks
+            results = walker.run(graph, args)
+            self._may_draw = walker.keys_drawn > 0
+            return results, walker.failure
+
+        self._function = jax.jit(block)
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        outer, key = self._outer, self._outer._key
+        if key is not None and self._may_draw:
+            key = outer._numbered_key(key, outer.keys_drawn + 1)
+        results, failure = self._function(key, *args)
+        outer.keys_drawn += self._may_draw
+        if failure is not None:
+            outer.report(failure)
+        return results
 
 
 def _constant(value: Any) -> Any:

@@ -5,6 +5,7 @@ Everything but the loss is traced once for each distinct shape, and copied for e
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, fx
 
 from torch2xla._compat import _torch
 from torch2xla.graph.editing import add_input, add_write
+from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
 from torch2xla.tracing.functional import trace_functional
@@ -29,6 +31,7 @@ class Assembly:
     def __init__(self, loss: LossGraph, loss_inputs: Sequence[Any], others: Sequence[Any]) -> None:
         self.graph = graph = fx.Graph()
         self._templates: dict[Hashable, fx.Graph] = {}
+        self._units = itertools.count()
         self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
         nodes = [graph.node_copy(node) for node in placeholders(loss.graph)]
         nodes += [self._placeholder(i, value) for i, value in enumerate(others)]
@@ -87,7 +90,9 @@ class Assembly:
                 like = unit[source.position] if tensor is None else tensor
                 nodes.append((self.grads if tensor is None else self._inputs)[id(like)])
                 specs.append(describe(like))
+            last = next(iter(reversed(self.graph.nodes)))
             self.outputs += self._call(update.tape, replay, nodes, specs, marks)
+            self._name_calls_after(last, f"optimizer.{next(self._units)}")
 
     def finish(self) -> fx.Graph:
         for target, value in self._latest.items():
@@ -100,6 +105,11 @@ class Assembly:
             if is_value and node.op != "placeholder" and not node.users and not node.is_impure():
                 self.graph.erase_node(node)
         return with_roles(self.graph)
+
+    def _name_calls_after(self, last: fx.Node, path: str) -> None:
+        """As a module of their own, which a profile shows, and which is lowered once for a shape."""
+        for node in itertools.takewhile(lambda n: n is not last, reversed(self.graph.nodes)):
+            note(node, origin=facts(node).origin._replace(module_path=path))
 
     def _placeholder(self, position: int, value: Any) -> fx.Node:
         number = ScalarSpec(float, sympy.Symbol(f"number{position}", real=True))

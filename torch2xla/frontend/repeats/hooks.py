@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -94,7 +95,7 @@ _MODULES = {
 
 class _Cache(vt.UserDefinedObjectVariable):
     def __getattribute__(self, name: str) -> Any:
-        if name not in _NOT_CONTENTS:
+        if name not in _NOT_CONTENTS and sys._getframe(1).f_code.co_name != "call_isinstance":
             _watcher.note_cache_read()
         return super().__getattribute__(name)
 

@@ -151,7 +151,9 @@ class Recording:
         """That it has a twin of all that was read, and that only its own path leads there."""
         twins, path = Twins(self.module.value, module.value), path_of(module)
         require(twins.are_alike, "its attributes differ")
-        require(twins.differences.isdisjoint(self._names_read), "it reads an attribute that differs")
+        require(
+            twins.differences.isdisjoint(self._names_read), "it reads an attribute that differs"
+        )
         require(twins.firsts.keys().isdisjoint(self._identities(objects)), "its identity counts")
 
         routes = objects.routes()

@@ -25,7 +25,7 @@ class Replay:
         self._move, self._objects = move, objects
         self._fakes = Fakes(tx)
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._stacks: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._stacks: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._guards = []
         for guard in recording.guards:
             if guard.create_fn_name() == "TENSOR_MATCH":
@@ -72,7 +72,8 @@ class Replay:
     def _copy(self, node: fx.Node) -> None:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._node)
         copy = self._tx.output.current_tracer.create_node(node.op, node.target, args, kwargs)
-        copy.meta = {**node.meta, **copy.meta, "nn_module_stack": self._stack(node)}
+        copy.meta = {**node.meta, **copy.meta}
+        self._place(copy, node)
         self._copies[node] = copy
 
     def _variable(self, form: Form) -> Any:
@@ -99,17 +100,18 @@ class Replay:
         require(self._pairing.add(recorded.result, Form.of(result)), "its cache differs")
         # They were traced with none of the block's own frames around them.
         for node, like in zip(nodes, recorded.nodes, strict=False):
-            node.meta["nn_module_stack"] = self._stack(like)
+            self._place(node, like)
             if node.target == like.target:
                 node.stack_trace = like.stack_trace
 
-    def _stack(self, node: fx.Node) -> dict[str, Any]:
-        """The modules that the copy of this node is in."""
-        old = node.meta.get("nn_module_stack", {})
-        if (stack := self._stacks.get(tuple(old))) is None:
-            stack = self._stacks[tuple(old)] = dict(self._tx.nn_module_stack)
+    def _place(self, node: fx.Node, like: fx.Node) -> None:
+        """Notes the modules that it is in. A switch such as `no_grad` has none."""
+        if (old := like.meta.get("nn_module_stack")) is None:
+            return
+        if (stack := self._stacks.get(tuple(old.items()))) is None:
+            stack = self._stacks[tuple(old.items())] = dict(self._tx.nn_module_stack)
             key, (path, _) = next(reversed(stack.items()))
             (_, (old_path, _)), *inner = list(old.items())[self._recording.depth :]
             for inner_key, (inner_path, kind) in inner:
                 stack[f"{inner_key}/{key}"] = inner_path.replace(old_path, path, 1), kind
-        return stack
+        node.meta["nn_module_stack"] = stack
