@@ -21,6 +21,8 @@ class Contender:
     options: dict[str, Any] = field(default_factory=dict)
     mode: str | None = None
     frozen: bool = False
+    # Whether a forward pass goes through `wrap`, and not `torch.compile`.
+    wraps: bool = False
 
     def suits(self, workload: Workload) -> bool:
         return not (self.frozen and workload.kind != "forward")
@@ -39,6 +41,10 @@ class Contender:
     def _compile(self, target: Any) -> Any:
         if self.backend is None:
             return target
+        if self.wraps:
+            import torch2xla
+
+            return torch2xla.wrap(target, **self.options)
         options = self.options or None
         return torch.compile(target, backend=self.backend, mode=self.mode, options=options)
 
@@ -89,5 +95,7 @@ CONTENDERS = {
     "inductor-frozen": Contender("inductor", {"freezing": True}, frozen=True),
     "inductor-reduce-overhead": Contender("inductor", mode="reduce-overhead"),
     "xla": Contender("xla_jax"),
+    "xla-wrap": Contender("xla_jax", wraps=True),
+    "xla-wrap-uncached": Contender("xla_jax", {"cache_dir": False}, wraps=True),
     "xla-frozen": Contender("xla_jax", {"freeze": True}, frozen=True),
 }

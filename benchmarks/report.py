@@ -76,11 +76,11 @@ def _start_table(results: Results) -> str:
     for name, result in _workloads(results, "cold").items():
         row, own = [name], []
         for caches in ("cold", "warm"):
-            theirs, ours = (result[caches][c]["seconds"] for c in ("inductor", "xla"))
+            theirs, ours = (result[caches][c]["seconds"] for c in ("inductor", "xla-wrap"))
             own.append(ours / theirs)
             row.append(f"{ours:.1f} / {theirs:.1f} = {own[-1]:.2f}")
         for caches in ("cold", "warm"):
-            eager, ours = result["cold"]["eager"]["peak_mb"], result[caches]["xla"]["peak_mb"]
+            eager, ours = result["cold"]["eager"]["peak_mb"], result[caches]["xla-wrap"]["peak_mb"]
             own.append(ours / eager)
             row.append(f"{ours:.0f} / {eager:.0f} = {own[-1]:.2f}")
         rows.append(row)
@@ -101,10 +101,29 @@ def _cost_table(results: Results) -> str:
     if tiny := results.get("tiny-call"):
         microseconds = [tiny[name]["ms"] * 1e3 for name in ("xla", "aot_eager")]
         costs.append(("A tiny call, over aot_eager's (µs)", *microseconds))
-    if depth := results.get("depth"):
-        costs.append(("Compiling 48 layers, over 4 (s)", depth["48"], depth["4"]))
-    rows = [[title, f"{ours:.1f} / {base:.1f} = {ours / base:.2f}"] for title, ours, base in costs]
+    rows = [[title, _ratio(ours, base)] for title, ours, base in costs]
     return _table(["Cost", "Ratio"], rows) if rows else ""
+
+
+def _ratio(ours: float, base: float) -> str:
+    return f"{ours:.1f} / {base:.1f} = {ours / base:.2f}"
+
+
+def _depth_table(results: Results) -> str:
+    rows = [
+        [kind, *map(_ratio, seconds["deep"], seconds["shallow"])]
+        for kind, seconds in results.get("depth", {}).items()
+    ]
+    header = ["48 layers over 4 (s)", "In a new process", "After another model"]
+    return _table(header, rows) if rows else ""
+
+
+def _job_table(results: Results) -> str:
+    rows = [
+        [name, *(_ratio(result["job"][how], result["job"]["eager"]) for how in ("cold", "warm"))]
+        for name, result in _workloads(results, "job").items()
+    ]
+    return _table(["Over eager's time (s)", "Empty cache", "Warm cache"], rows) if rows else ""
 
 
 def _varied_table(results: Results) -> str:
@@ -133,6 +152,8 @@ def tables(results: Results) -> str:
         speed,
         _start_table(results),
         _cost_table(results),
+        _depth_table(results),
+        _job_table(results),
         _varied_table(results),
         *mismatches(results),
     ]

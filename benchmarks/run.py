@@ -17,17 +17,19 @@ import torch
 
 from benchmarks import measure, report
 from benchmarks.contenders import CONTENDERS
+from benchmarks.depth import measure_depth
 from benchmarks.overheads import OVERHEADS
 from benchmarks.workloads import ALL_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 
 SUITES = {
     "cpu": (
-        [*WORKLOADS, *OVERHEADS],
+        [*WORKLOADS, *OVERHEADS, "depth"],
         ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen"],
     ),
     "gpu": ([*GPU_WORKLOADS], ["eager", "inductor", "inductor-reduce-overhead", "xla"]),
 }
-_COMPILERS = ["inductor", "xla"]
+_COMPILERS = ["inductor", "xla-wrap"]
+_NAMES = [*ALL_WORKLOADS, *OVERHEADS, "depth"]
 
 # Each process starts with torch and transformers imported, and neither compiler.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -49,23 +51,26 @@ def run_workload(name: str, args: argparse.Namespace) -> dict[str, Any]:
             for caches, names in (("cold", ["eager"]), ("cold", _COMPILERS), ("warm", _COMPILERS)):
                 starts = {c: in_new_process(measure.first_call, setup, c) for c in names}
                 result.setdefault(caches, {}).update(starts)
-        result["steady"] = in_new_process(measure.steady, setup, contenders, args.seconds)
+        if not args.starts_only:
+            result["steady"] = in_new_process(measure.steady, setup, contenders, args.seconds)
     return result
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"from: {', '.join([*ALL_WORKLOADS, *OVERHEADS])}")
+    parser.add_argument("only", nargs="*", help=f"from: {', '.join(_NAMES)}")
     parser.add_argument("--suite", choices=SUITES, default="cpu")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--pretrained", action="store_true", help="download trained weights")
-    parser.add_argument("--steady-only", action="store_true", help="skip first calls and memory")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--steady-only", action="store_true", help="skip first calls and memory")
+    part.add_argument("--starts-only", action="store_true", help="only first calls and memory")
     parser.add_argument("--keep-compiles", metavar="FOLDER", help="for repeated --steady-only runs")
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each workload")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--resume", action="store_true", help="keep the results in --output")
     args = parser.parse_args()
-    if unknown := set(args.only) - {*ALL_WORKLOADS, *OVERHEADS}:
+    if unknown := set(args.only) - set(_NAMES):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
 
     if args.keep_compiles and not args.steady_only:
@@ -82,8 +87,12 @@ def main() -> int:
     }
     for name in args.only or [name for name in SUITES[args.suite][0] if name not in results]:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
-        is_overhead = name in OVERHEADS
-        results[name] = in_new_process(OVERHEADS[name]) if is_overhead else run_workload(name, args)
+        if name == "depth":
+            results[name] = measure_depth(in_new_process)
+        elif name in OVERHEADS:
+            results[name] = in_new_process(OVERHEADS[name])
+        else:
+            results[name] = run_workload(name, args)
         path.write_text(json.dumps(results, indent=1) + "\n")
 
     table = report.tables(results)

@@ -84,7 +84,7 @@ def _calibrate_batch_norms(model: torch.nn.Module, inputs: dict[str, torch.Tenso
             norm.momentum = momentum
 
 
-def _tokens(batch: int, length: int, labelled: bool = False) -> Callable[[], dict[str, Any]]:
+def tokens(batch: int, length: int, labelled: bool = False) -> Callable[[], dict[str, Any]]:
     def make() -> dict[str, Any]:
         ids = torch.randint(1000, 8000, (batch, length))
         if labelled:
@@ -107,7 +107,7 @@ def _bert(name: str, batch: int, length: int, **kwargs: Any) -> Workload:
         name,
         "forward",
         lambda: hf.BertModel(hf.BertConfig()),
-        _tokens(batch, length),
+        tokens(batch, length),
         lambda: hf.BertModel.from_pretrained("google-bert/bert-base-uncased"),
         **kwargs,
     )
@@ -140,7 +140,7 @@ def _smollm2(name: str, **kwargs: Any) -> Workload:
         name,
         "generate",
         _llama(SMOLLM2),
-        _tokens(1, PROMPT_TOKENS),
+        tokens(1, PROMPT_TOKENS),
         lambda: hf.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
         **kwargs,
     )
@@ -159,7 +159,7 @@ WORKLOADS = _by_name(
         "minilm-1x16",
         "forward",
         lambda: hf.BertModel(hf.BertConfig(**MINILM)),
-        _tokens(1, 16),
+        tokens(1, 16),
         lambda: hf.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"),
     ),
     _bert("bert-1x128", 1, 128),
@@ -192,7 +192,7 @@ WORKLOADS = _by_name(
         "gpt2-generate",
         "generate",
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config()),
-        _tokens(1, PROMPT_TOKENS),
+        tokens(1, PROMPT_TOKENS),
         lambda: hf.GPT2LMHeadModel.from_pretrained("openai-community/gpt2"),
     ),
     _smollm2("smollm2-generate"),
@@ -202,7 +202,7 @@ WORKLOADS = _by_name(
         "gpt-train",
         "train",
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL_GPT, use_cache=False)),
-        _tokens(4, 128, labelled=True),
+        tokens(4, 128, labelled=True),
     ),
     Workload(
         "resnet18-train",
@@ -220,14 +220,14 @@ GPU_WORKLOADS = _by_name(
         "llama1b-generate",
         "generate",
         _llama(LLAMA_1B),
-        _tokens(1, PROMPT_TOKENS),
+        tokens(1, PROMPT_TOKENS),
         dtype=torch.bfloat16,
     ),
     Workload(
         "llama1b-train",
         "train",
         _llama({**LLAMA_1B, "use_cache": False}),
-        _tokens(4, 1024, labelled=True),
+        tokens(4, 1024, labelled=True),
         dtype=torch.bfloat16,
     ),
 )

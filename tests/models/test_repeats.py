@@ -9,6 +9,7 @@ from tests.models.zoo import ZOO
 from tests.startup.reading import assert_read_as_usual, needs_copying
 
 DEPTHS = ("num_hidden_layers", "n_layer", "num_layers", "encoder_layers", "decoder_layers")
+ALWAYS_COPIED = {"bert", "gpt2", "llama", "gemma2", "mixtral", "t5", "bart", "whisper", "vit"}
 
 
 @needs_copying
@@ -20,4 +21,6 @@ def test_a_deep_model_is_read_as_usual(name, trains):
     model, (inputs, *_) = ZOO[name](**changes if inspect.signature(ZOO[name]).parameters else {})
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
     with torch.set_grad_enabled(trains):
-        print("COPIED", name, dict(assert_read_as_usual(model.train(trains), *args, **kwargs)))
+        model.train(trains)(*args, **kwargs)  # which may install transformers' hooks
+        copied = assert_read_as_usual(model, *args, **kwargs)
+    assert copied or name not in ALWAYS_COPIED

@@ -345,3 +345,9 @@ def test_a_training_step_matches_eager():
     loss(twin, ids).backward()
     torch.optim.SGD(twin.parameters(), 0.1, 0.9).step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_torchs_own_layers_are_copied():
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    model = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoder(layer, 3))
+    assert assert_read_as_usual(model, torch.randn(2, 5, 8)) == {"TransformerEncoderLayer": 2}

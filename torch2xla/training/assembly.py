@@ -107,7 +107,7 @@ class Assembly:
         return with_roles(self.graph)
 
     def _name_calls_after(self, last: fx.Node, path: str) -> None:
-        """As a module of their own, which a profile shows, and which is lowered once for a shape."""
+        """As a module of their own, which a profile shows and which is lowered once a shape."""
         for node in itertools.takewhile(lambda n: n is not last, reversed(self.graph.nodes)):
             note(node, origin=facts(node).origin._replace(module_path=path))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -88,7 +89,7 @@ class _Module:
 
 
 _MODULES = {
-    kind: type(kind)(kind.__name__, (_Module, kind), {})
+    kind: types.new_class(kind.__name__, (_Module, kind))
     for kind in (vt.UnspecializedNNModuleVariable, vt.UnspecializedBuiltinNNModuleVariable)
 }
 
@@ -110,6 +111,9 @@ class _Update(vt.VariableTracker):
     def __init__(self, cache: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.cache = cache
+
+    def python_type(self) -> type:
+        return types.MethodType
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         return _watcher.update(tx, self.cache, args, kwargs)[0]

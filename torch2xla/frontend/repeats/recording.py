@@ -42,8 +42,8 @@ class Update(NamedTuple):
     args: Form
     names: tuple[str, ...]
     result: Form
-    # The graph's last node before the call, and the nodes of the call.
-    after: fx.Node
+    # The block's last node before the call, if any, and the nodes of the call.
+    after: fx.Node | None
     nodes: list[fx.Node]
 
 
@@ -176,7 +176,6 @@ class Recording:
     def _names_read(self) -> set[Any]:
         sources = (guard.originating_source for guard in self.guards)
         keys = (getattr(s, name, None) for s in sources for name in ("member", "index"))
-        # A source as the key means that it walks a module's __dict__.
         return {key for key in keys if isinstance(key, str)}
 
     def _identities(self, objects: Objects) -> set[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from functools import partial
+from traceback import StackSummary
 from typing import Any
 
 from torch2xla._compat._torch import variables as vt
@@ -76,7 +77,8 @@ class Move:
         check = guard.create_fn
         if (alias := alias_in(guard)) is not None:
             check = partial(check.func, source_b=self(alias))
-        return vt.Guard(self(guard.originating_source), check, user_stack=guard.user_stack)
+        # Dynamo would format a stack for each guard, whether or not it ever fails.
+        return vt.Guard(self(guard.originating_source), check, user_stack=StackSummary())
 
 
 def alias_in(guard: Any) -> Any:

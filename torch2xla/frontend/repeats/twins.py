@@ -25,7 +25,7 @@ _PARTS = {
 
 class Twins:
     def __init__(self, first: nn.Module, second: nn.Module) -> None:
-        # The ids of the objects that each has to itself.
+        # By id, the objects that each has to itself.
         self.firsts: dict[int, Any] = {}
         self.seconds: dict[int, Any] = {}
         # The names of the plain attributes that differ, such as a layer's index.
@@ -57,9 +57,7 @@ class Twins:
         kind = type(a)
         if kind in (dict, OrderedDict):
             return len(a) == len(b) and (not a or self._alike_items(a, b))
-        if kind in (list, tuple, torch.Size):
-            return len(a) == len(b) and all(map(self._alike, a, b))
-        if kind in (set, frozenset):
+        if kind in (list, tuple, torch.Size, set, frozenset):
             return len(a) == len(b) and all(map(self._alike, a, b))
         if kind is FunctionType and (
             a.__code__ is not b.__code__ or a.__globals__ is not b.__globals__

@@ -59,8 +59,9 @@ class Form:
     @property
     def is_index(self) -> bool:
         """Whether it is an integer attribute of a module, which has so far only been passed on."""
+        kind: type = type(self.variable)
         return (
-            type(self.variable) is vt.LazyConstantVariable
+            kind is vt.LazyConstantVariable
             and not self.variable.is_realized()
             and self.variable.peek_type() is int
             and self.variable.source.guard_source.is_unspecialized_nn_module()

@@ -83,9 +83,12 @@ class Watcher:
                 return read()
             return self._record(tx, module, values, read, known)
         finally:
-            if not self.open:
-                vt.install_guard(*self._late_guards)
-                self._late_guards.clear()
+            self._install_late_guards()
+
+    def _install_late_guards(self) -> None:
+        if not self.open:
+            vt.install_guard(*self._late_guards)
+            self._late_guards.clear()
 
     def _is_block(self, tx: Any, module: Any) -> bool:
         """A module with children, reached as a child itself. Less is as quickly read as checked."""
@@ -161,6 +164,7 @@ class Watcher:
             if Form.of(x).is_index:
                 self._late_guards.append(x.source.make_guard(vt.GuardBuilder.EQUALS_MATCH))
                 values[i] = vt.ConstantVariable.create(x.peek_value())
+        self._install_late_guards()
         named = dict(zip(kwargs, values[len(args) :], strict=True))
         self.is_updating = True
         try:
@@ -187,7 +191,8 @@ class Watcher:
 
     def _visible(self, args: Form, blocks: list[Any]) -> dict[int, Any]:
         """By id: what traced code has stored where any code can see it, or passes in objects."""
-        effects, found = self.output.side_effects, {}
+        effects = self.output.side_effects
+        found: dict[int, Any] = {}
         self._check_no_attributes(args)
         stored = [effects.store_attr_mutations.get(x) for x in self._lasting()]
         held = [x for x in self._lasting() if not isinstance(x, vt.UserDefinedObjectVariable)]
