@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.runtimes import RUNTIMES, is_installed
 from benchmarks.workloads import NEW_TOKENS, Workload
 
 Run = Callable[..., torch.Tensor]
@@ -16,7 +17,7 @@ Run = Callable[..., torch.Tensor]
 
 @dataclass(frozen=True)
 class Contender:
-    # None for eager, else a torch.compile backend.
+    # None for eager, else a torch.compile backend or one of RUNTIMES.
     backend: str | None
     options: dict[str, Any] = field(default_factory=dict)
     mode: str | None = None
@@ -25,10 +26,15 @@ class Contender:
     wraps: bool = False
 
     def suits(self, workload: Workload) -> bool:
+        if self.backend in RUNTIMES:
+            is_plain = workload.dtype == torch.float32 and not workload.quantization
+            return workload.kind == "forward" and is_plain and is_installed(self.backend)
         return not (self.frozen and workload.kind != "forward")
 
     def prepare(self, workload: Workload, model: torch.nn.Module, inputs: dict[str, Any]) -> Run:
         """A function that runs the workload once, and gives a tensor to check against eager's."""
+        if self.backend in RUNTIMES:
+            return RUNTIMES[self.backend](model, inputs)
         build = {"forward": self._forward, "generate": self._generate, "train": self._train}
         run = build[workload.kind](workload, model, inputs)
         if self.backend == "inductor" and self.frozen:
@@ -98,4 +104,5 @@ CONTENDERS = {
     "xla-wrap": Contender("xla_jax", wraps=True),
     "xla-wrap-uncached": Contender("xla_jax", {"cache_dir": False}, wraps=True),
     "xla-frozen": Contender("xla_jax", {"freeze": True}, frozen=True),
+    **{name: Contender(name, frozen=True) for name in RUNTIMES},
 }

@@ -18,6 +18,14 @@ TITLES = {
     "xla": "torch2xla",
     "inductor-frozen": "Inductor, frozen",
     "xla-frozen": "torch2xla, frozen",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
+# Our contender, and its rivals.
+MATCHES = {
+    "vs Inductor": ("xla", ["inductor", "inductor-reduce-overhead"]),
+    "vs frozen": ("xla-frozen", ["inductor-frozen"]),
+    "vs runtimes": ("xla-frozen", ["onnxruntime", "openvino"]),
 }
 
 
@@ -30,15 +38,14 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def speedups(results: Results, frozen: bool = False) -> dict[str, float]:
-    """Our speed over that of Inductor's best mode, both frozen or neither."""
-    ours = "xla-frozen" if frozen else "xla"
-    rivals = ["inductor-frozen"] if frozen else ["inductor", "inductor-reduce-overhead"]
+def speedups(results: Results, against: str = "vs Inductor") -> dict[str, float]:
+    """Our speed over that of the fastest rival."""
+    ours, rivals = MATCHES[against]
     steady = {name: result["steady"] for name, result in _workloads(results, "steady").items()}
     return {
         name: min(times[rival]["ms"] for rival in rivals if rival in times) / times[ours]["ms"]
         for name, times in steady.items()
-        if ours in times
+        if ours in times and not times.keys().isdisjoint(rivals)
     }
 
 
@@ -54,7 +61,7 @@ def mismatches(results: Results) -> list[str]:
 def _speed_table(results: Results) -> str:
     workloads = _workloads(results, "steady")
     columns = [c for c in TITLES if any(c in result["steady"] for result in workloads.values())]
-    ratios = {"vs Inductor": speedups(results), "vs frozen": speedups(results, frozen=True)}
+    ratios = {title: speedups(results, title) for title in MATCHES}
     ratios = {title: values for title, values in ratios.items() if values}
 
     def cell(figures: Any) -> str:

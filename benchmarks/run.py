@@ -19,12 +19,13 @@ from benchmarks import measure, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.depth import measure_depth
 from benchmarks.overheads import OVERHEADS
+from benchmarks.runtimes import RUNTIMES
 from benchmarks.workloads import ALL_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 
 SUITES = {
     "cpu": (
         [*WORKLOADS, *OVERHEADS, "depth"],
-        ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen"],
+        ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen", *RUNTIMES],
     ),
     "gpu": ([*GPU_WORKLOADS], ["eager", "inductor", "inductor-reduce-overhead", "xla"]),
 }
