@@ -231,3 +231,35 @@ def test_train_step_follows_eager(work):
     torch.optim.SGD(twin.parameters(), 0.5).step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert work() == (1, 3, [])
+
+
+@pytest.mark.parametrize("returns_view", [False, True], ids=["direct", "with AOT's wrappers"])
+def test_frozen_weights_that_the_trace_does_not_see_reach_the_backward(work, returns_view):
+    model = stack()
+    for layer in model:
+        layer.up.requires_grad_(False)
+
+    def run(x):
+        return model(x), x.t() if returns_view else x.cos()
+
+    x = torch.randn(2, 8, requires_grad=True)
+    wanted = [x, *(layer.down.weight for layer in model)]
+    with on_xla():
+        got = torch.autograd.grad(compile_strict(run)(x)[0].sum(), wanted)
+    torch.testing.assert_close(got, torch.autograd.grad(run(x)[0].sum(), wanted))
+    assert work() == (1, 4, [])
+
+
+@torch.no_grad()
+def test_a_block_may_write_to_its_own_parameter(work):
+    class Decaying(Layer):
+        def forward(self, x):
+            self.up.bias.mul_(0.5)
+            return super().forward(x)
+
+    model, x = stack(Decaying).requires_grad_(False), torch.randn(2, 8)
+    twin = copy.deepcopy(model)
+    with on_xla():
+        torch.testing.assert_close(compile_strict(model)(x), twin(x))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert work() == (1, 4, [])

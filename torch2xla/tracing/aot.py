@@ -44,7 +44,7 @@ def to_aten(
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
         return as_callable(traced, list(map(build, traced.graphs)), inputs)
-    wrapped = tracer.trace(module, inputs)
+    wrapped = tracer.trace(module, inputs, is_plain=True)
     if (traced := tracer.without_wrappers(len(inputs))) is None:
         return wrapped
     cache.store(traced)
@@ -62,12 +62,14 @@ class _Tracer:
         self._differentiable: list[bool] | None = None
         self._tangent_strides: list[list[int]] = []
 
-    def trace(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def trace(
+        self, module: fx.GraphModule, inputs: Sequence[Any], is_plain: bool = False
+    ) -> Callable[..., Any]:
         # Fallbacks, dispatch modes and messages should see the user's own ops.
         is_symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         decompositions = before_padding() if is_symbolic else None
 
-        def trace() -> Callable[..., Any]:
+        def trace(inputs: Sequence[Any]) -> Callable[..., Any]:
             self._graphs, self.runs, self._first_saved = [], [], None
             return aot.trace(
                 module,
@@ -78,7 +80,7 @@ class _Tracer:
                 decompositions=decompositions,
             )
 
-        return with_blocks_traced_once(module, trace, decompositions)
+        return with_blocks_traced_once(module, trace, inputs, decompositions, is_plain)
 
     def without_wrappers(self, input_count: int) -> Traced | None:
         """The graphs, if calling them is all that AOTAutograd's run-time wrappers would do."""

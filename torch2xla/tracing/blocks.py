@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from torch2xla._compat._torch import aot, pytree
 from torch2xla.cache.key import trace_key
+from torch2xla.graph.ops import placeholders
 from torch2xla.graph.repeats import Stretch, recurring
-from torch2xla.graph.spec import NUMBER_TYPES
+from torch2xla.graph.spec import NUMBER_TYPES, describe
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +44,14 @@ def repeated_blocks(graph: fx.Graph) -> list[Block]:
 
     def key_of(stretch: Stretch) -> Hashable:
         if not (
-            all(isinstance(_example(node), (Tensor, SymInt)) for node in stretch.inputs)
-            and all(isinstance(_example(node), Tensor) for node in stretch.results)
+            all(isinstance(example(node), (Tensor, SymInt)) for node in stretch.inputs)
+            and all(isinstance(example(node), Tensor) for node in stretch.results)
             and all(map(_only_computes, stretch.nodes))
         ):
             return None
         graphs[stretch], copies = stretch.by_itself()
         for node, copy in copies.items():
-            copy.meta = {"example_value": _example(node)}
+            copy.meta = {"example_value": example(node)}
         key = trace_key(graphs[stretch])
         return key and key.digest
 
@@ -62,17 +64,36 @@ def _owner(node: fx.Node, depth: int) -> str | None:
     return next(itertools.islice(stack or (), depth, None), None)
 
 
-def _example(node: fx.Node) -> Any:
+def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
 def _only_computes(node: fx.Node) -> bool:
     """False for a switch such as `no_grad`, and where a size comes from data."""
-    values = pytree.tree_leaves([_example(n) for n in (node, *node.all_input_nodes[:1])])
+    values = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes[:1])])
     tensors = [value for value in values if isinstance(value, Tensor)]
     numbers = [value for value in values if type(value) in NUMBER_TYPES]
-    gives_number = type(_example(node)) in NUMBER_TYPES or node.target is getitem
+    gives_number = type(example(node)) in NUMBER_TYPES or node.target is getitem
     return bool(tensors or gives_number) and not has_free_unbacked_symbols([*tensors, *numbers])
+
+
+def only_read_by(blocks: Sequence[Block], graph: fx.Graph) -> dict[fx.Node, int]:
+    """The positions of the parameters that go nowhere else, and cannot need a gradient."""
+    inside = {node for block in blocks for node in block.nodes}
+    may_track = torch.is_grad_enabled() or aot.switches_grad_mode(graph)
+
+    def is_idle(value: Any) -> bool:
+        if not isinstance(value, nn.Parameter) or (may_track and value.requires_grad):
+            return False
+        spec = describe(value)
+        is_plain = spec.layout == torch.strided and not (value.is_conj() or value.is_neg())
+        return is_plain and spec.offset == 0 and not free_symbols(value)
+
+    return {
+        node: i
+        for i, node in enumerate(placeholders(graph))
+        if node.users and inside.issuperset(node.users) and is_idle(example(node))
+    }
 
 
 def with_calls_for(

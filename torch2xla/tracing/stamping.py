@@ -20,14 +20,16 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot
 from torch2xla.cache.key import tracing_switches
 from torch2xla.errors import summary
+from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import NUMBER_TYPES, ScalarSpec, describe
-from torch2xla.tracing.blocks import Block, repeated_blocks, with_calls_for
+from torch2xla.tracing.blocks import Block, example, only_read_by, repeated_blocks, with_calls_for
 from torch2xla.tracing.templates import Template, is_plain, shares_storage, trace_template
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_VALUES = ("val", "tensor_meta")
 _serial_numbers = itertools.count()
 # An op can carry a number, and not an object.
 _stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
@@ -39,41 +41,66 @@ class Stamp:
 
     template: Template
     block: Block
+    # For each of its inputs that the trace does not see, the position among the graph's.
+    hidden: dict[int, int]
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
 
 def with_blocks_traced_once(
     module: fx.GraphModule,
-    trace: Callable[[], T],
+    trace: Callable[[Sequence[Any]], T],
+    inputs: Sequence[Any],
     decompositions: _torch.Decompositions | None = None,
+    may_hide: bool = False,
 ) -> T:
-    """Calls `trace`, which traces `module` and gives the aten graph to `stamp_out`."""
+    """Calls `trace`, which traces `module` at some inputs and gives the aten graph to `stamp_out`.
+
+    With `may_hide`, a weight that only such blocks read, and that needs no gradient, is None there.
+    AOTAutograd would spend longer on each than on an op.
+    """
     whole = module.graph
-    if blocks := repeated_blocks(whole):
-        module.graph = with_calls_for(whole, blocks, _Templates(decompositions).caller)
+    blocks = repeated_blocks(whole)
+    weights = only_read_by(blocks, whole) if blocks and may_hide else {}
+    for hidden in (weights, {}) if weights else [{}] * bool(blocks):
+        module.graph = with_calls_for(whole, blocks, _Templates(decompositions, hidden).caller)
+        positions = set(hidden.values())
         try:
-            return trace()
+            return trace([None if i in positions else x for i, x in enumerate(inputs)])
         except aot.RestartAnalysis:
             raise
+        except _NeedsWeights:
+            continue
         except Exception as error:  # The ordinary trace raises it again, if it is the user's.
             log.info("Tracing every repeat of a block: %s", summary(error))
+            break
         finally:
             module.graph = whole
-    return trace()
+    return trace(inputs)
+
+
+class _NeedsWeights(Exception):
+    """A block has to run, or writes to a weight."""
 
 
 class _Templates:
-    def __init__(self, decompositions: _torch.Decompositions | None) -> None:
-        self._decompositions = decompositions
+    def __init__(
+        self, decompositions: _torch.Decompositions | None, hidden: dict[fx.Node, int]
+    ) -> None:
+        self._decompositions, self._hidden = decompositions, hidden
         self._known: dict[Any, Template | None] = {}
         self._stamps: list[Stamp] = []
 
     def caller(self, block: Block) -> Callable[..., Any]:
+        hidden = {i: self._hidden[x] for i, x in enumerate(block.inputs) if x in self._hidden}
+
         def call_block(*args: Any) -> Any:
             template = self._find(block, args)
-            if template is None or (template.written and shares_storage(args)):
+            is_usable = template is not None and not (template.written and shares_storage(args))
+            if template is None or not is_usable or hidden.keys() & template.written:
+                if hidden:
+                    raise _NeedsWeights
                 return block.run(args)
-            self._stamps.append(stamp := Stamp(template, block))
+            self._stamps.append(stamp := Stamp(template, block, hidden))
             _stamps[stamp.serial] = stamp
             results = _Stamped.apply(stamp, *args)
             for position, value in zip(template.written, results, strict=False):
@@ -85,10 +112,12 @@ class _Templates:
     def _find(self, block: Block, args: Sequence[Any]) -> Template | None:
         if _torch.transforms_active() or _torch.has_tangent(args):
             return None
-        tensors = [x for x in args if isinstance(x, Tensor)]
-        if not all(map(is_plain, tensors)):
+        if not all(is_plain(x) for x in args if isinstance(x, Tensor)):
             return None
-        key = block.key, describe(args), *(x.requires_grad for x in tensors), *tracing_switches()
+        pairs = zip(args, block.inputs, strict=True)
+        args = [example(node) if x is None else x for x, node in pairs]
+        tracked = (x.requires_grad for x in args if isinstance(x, Tensor))
+        key = block.key, describe(args), *tracked, *tracing_switches()
         if key not in self._known:
             try:
                 self._known[key] = trace_template(block.graph, args, self._decompositions)
@@ -103,7 +132,7 @@ class _Stamped(torch.autograd.Function):
     def forward(ctx: Any, stamp: Stamp, *args: Any) -> tuple[Tensor, ...]:
         template = stamp.template
         tensors = [x for x in args if isinstance(x, Tensor)]
-        sizes = [x for x in args if not isinstance(x, Tensor)]
+        sizes = [x for x in args if not isinstance(x, Tensor | None)]
         ctx.link, *results = _FORWARD(stamp.serial, tensors, sizes)
         ctx.stamp = stamp
         ctx.save_for_backward(*(args[i] for i in template.saved))
@@ -168,14 +197,20 @@ def stamp_out(module: fx.GraphModule) -> None:
     copies_of: dict[int, dict[fx.Node, Any]] = {}
     numbers: dict[ScalarSpec, fx.Node] = {}
     calls = [node for node in graph.nodes if node.target in (_FORWARD, _BACKWARD)]
+    inputs = {_torch.input_position(node): node for node in placeholders(graph)}
     for call in calls:
         serial, first, second = cast(Any, call.args)
         stamp = _stamps[serial]
         template, copies = stamp.template, copies_of.setdefault(serial, {})
         if call.target is _FORWARD:
             tensors, sizes = iter(first), iter(second)
-            for node in template.inputs:
-                copies[node] = next(tensors if isinstance(node.meta.get("val"), Tensor) else sizes)
+            for i, node in enumerate(template.inputs):
+                if i in stamp.hidden:
+                    copies[node] = weight = inputs[stamp.hidden[i]]
+                    weight.meta |= {k: node.meta[k] for k in _VALUES if k in node.meta}
+                else:
+                    is_tensor = isinstance(node.meta.get("val"), Tensor)
+                    copies[node] = next(tensors if is_tensor else sizes)
             nodes, results = template.forward, [None, *template.results]
         else:
             copies.update(zip(template.tangents.values(), second, strict=True))
@@ -203,7 +238,7 @@ def _copy(node: fx.Node, copies: dict[fx.Node, Any], stamp: Stamp, call: fx.Node
     source = stamp.block.nodes[stamp.template.calls.get(node, 0)]
     copy.meta = {
         **{name: call.meta[name] for name in ("partitioner_tag",) if name in call.meta},
-        **{name: node.meta[name] for name in ("val", "tensor_meta") if name in node.meta},
+        **{name: node.meta[name] for name in _VALUES if name in node.meta},
         **{name: source.meta.get(name) for name in ("stack_trace", "nn_module_stack")},
     }
     return copy

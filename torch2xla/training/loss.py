@@ -123,13 +123,13 @@ def _backend(
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
         position = outputs(module.graph).index(marks[0])
-        trace = partial(_differentiate, module, position, fake_mode, fakes)
-        cache.store(graph := with_blocks_traced_once(module, trace))
+        trace = partial(_differentiate, module, position, fake_mode)
+        cache.store(graph := with_blocks_traced_once(module, trace, fakes))
     return lambda *inputs: current_runner.get()(graph, inputs)
 
 
 def _differentiate(
-    module: fx.GraphModule, loss_position: int, fake_mode: Any, fakes: list[Any]
+    module: fx.GraphModule, loss_position: int, fake_mode: Any, fakes: Sequence[Any]
 ) -> LossGraph:
     refuse_in_forked_child("trace a training step")  # autograd's threads are gone too
     differentiated: list[int] = []

@@ -36,6 +36,13 @@ def keep_source(node: fx.Node, copy: fx.Node) -> None:
         copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
 
 
+def switches_grad_mode(graph: fx.Graph) -> bool:
+    """Whether a Dynamo graph turns gradients on, or may, by leaving inference mode."""
+    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    enters = torch.autograd.grad_mode._enter_inference_mode
+    return any(n.args[0] for n in switches) or any(n.target is enters for n in graph.nodes)
+
+
 def keep_saved_tensors() -> None:
     """Inside the forward compiler: no backward of ours reuses them, so retain_graph=True works."""
     (TracingContext.get().fw_metadata.bw_donated_idxs or []).clear()  # type: ignore[union-attr]
