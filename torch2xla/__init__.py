@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from torch2xla import versions
@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.sync import sync
     from torch2xla.training import train_step
+    from torch2xla.training.trainer import Trainer
     from torch2xla.warming import warm_up
 
 __all__ = [
     "Error",
     "FallbackWarning",
+    "Trainer",
     "explain",
     "export",
     "from_flax",
@@ -35,6 +37,8 @@ __all__ = [
     "warm_up",
     "wrap",
 ]
+if importlib.util.find_spec("transformers") is None:
+    __all__.remove("Trainer")  # or `import *` and help() would need it
 
 # Imported on first use, so that the backend does not pay for Flax, nor `--help` for torch.
 _HOMES = {
@@ -46,6 +50,7 @@ _HOMES = {
     **dict.fromkeys(("unwrap", "wrap"), "module"),
     "sync": "runtime.sync",
     "train_step": "training",
+    "Trainer": "training.trainer",
     "warm_up": "warming",
 }
 

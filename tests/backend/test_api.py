@@ -16,6 +16,7 @@ SIGNATURES = {
     "warm_up": "(fast)",
     "unwrap": "(model)",
     "train_step": "(model, optimizer, loss_fn, accumulate=1, max_grad_norm=None, **options)",
+    "Trainer": "(model=None, args=None, *others, xla=None, **named)",
     "sync": "(model_or_optimizer)",
     "to_jax": "(model, args, kwargs=None)",
     "to_flax": "(model, args, kwargs=None)",

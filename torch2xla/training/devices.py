@@ -36,6 +36,8 @@ class Residency:
         self.placement = placement
         self._model, self._optimizer, self._options = model, optimizer, options
         self._ours: set[int] = set()
+        # For a caller that has checked its batch size, and may start with a short batch.
+        self.trusts_batches = False
         self._pads_batches = False
         self._declare()
         if placement.spans_processes:
@@ -49,7 +51,7 @@ class Residency:
         if self.placement.spans_processes:
             arguments = pytree.tree_map_only(Tensor, self._joined, _plain(arguments))
         leaves = pytree.tree_leaves(_plain(arguments))
-        if not self._pads_batches:
+        if not (self._pads_batches or self.trusts_batches):
             rules.check_batch(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
         # Dynamo traces the first batch at its own size, and makes that symbolic once it changes.
         self._pads_batches = (

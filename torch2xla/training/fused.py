@@ -67,7 +67,7 @@ class FusedStep:
         if (graph := self.graphs.get(key)) is None:
             with waiting(f"tracing {type(optimizer).__name__}"):
                 assembly = Assembly(loss, loss_inputs, others)
-                assembly.accumulate(totals, progress.accumulate, is_last)
+                assembly.accumulate(totals, progress.divisor, is_last)
                 if is_last:
                     assembly.clip(trained, progress.max_grad_norm)
                 for update, tensors in zip(updates, inputs, strict=True):

@@ -46,7 +46,7 @@ def _backward(loss: Any, progress: Progress) -> None:
     params = [param for param in progress.parameters().values() if param.requires_grad]
     check_trains_something(params)
     with _torch.no_autocast():
-        (loss / progress.accumulate).backward(inputs=params)
+        (loss / progress.divisor).backward(inputs=params)
     check_trains_something([param for param in params if param.grad is not None])
 
 

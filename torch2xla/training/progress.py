@@ -17,6 +17,8 @@ class Progress:
         self, optimizer: torch.optim.Optimizer, accumulate: int, max_grad_norm: float | None
     ) -> None:
         self.optimizer, self.accumulate, self.max_grad_norm = optimizer, accumulate, max_grad_norm
+        # What each call's gradient is divided by.
+        self.divisor = accumulate
         self.grad_norm: Tensor | None = None
         # The parameters that have had a gradient since the last update.
         self.pending: set[int] = set()
@@ -46,3 +48,17 @@ class Progress:
             self.pending.update(trained)
             self._calls += 1
         training.note_step_taken(self.optimizer)
+
+
+class DirectedProgress(Progress):
+    """For a caller that scales each loss itself, and says which call is to update the weights."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, accumulate: int, max_grad_norm: float | None
+    ) -> None:
+        super().__init__(optimizer, accumulate, max_grad_norm)
+        self.divisor, self.updates_next = 1, True
+
+    @property
+    def is_last(self) -> bool:
+        return self.updates_next

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -53,13 +53,18 @@ def train_step(
         is_bound = isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
         _require("max_grad_norm", max_grad_norm, is_bound, "a positive number, or None")
         max_grad_norm = float(max_grad_norm)
-    inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
-    settings = replace(inherited, given={**inherited.given, **options})
+    settings = settings_for(model, options)
     frozen = settings.options.freeze
     _require("freeze", frozen, not frozen, "freeze=False, since training changes the weights")
     check_optimizer(optimizer)
     progress = Progress(optimizer, int(accumulate), max_grad_norm)
     return TrainStep(unwrap(model), loss_fn, progress, settings)
+
+
+def settings_for(model: Any, options: Mapping[str, Any]) -> Settings:
+    """A wrapper passes its own on."""
+    inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
+    return replace(inherited, given={**inherited.given, **options})
 
 
 def _require(name: str, value: Any, ok: bool, expected: str) -> None:
@@ -108,12 +113,7 @@ class TrainStep:
                     reason = str(error)
                 except training.GRAPH_BREAKS as error:
                     reason, is_graph_break = _describe_break(error), True
-            if self._spans_processes:
-                remedy = "On a mesh that spans processes, it has to be."
-                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
-            if self._options.strict:
-                remedy = "Remove strict=True to run it as several programs."
-                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
+            self._check_may_split(reason)
             # If the loss itself raises, it does so here, and the next call may well be whole.
             result = step_in_pieces(
                 lambda: self._loss_in_pieces(*call), self._model, self._progress
@@ -122,6 +122,14 @@ class TrainStep:
                 self._graph_break = reason
             self._warn(reason)
             return result
+
+    def _check_may_split(self, reason: str) -> None:
+        if self._spans_processes:
+            remedy = "On a mesh that spans processes, it has to be."
+            raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
+        if self._options.strict:
+            remedy = "Remove strict=True to run it as several programs."
+            raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
 
     def _obstacle(self) -> str | None:
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
