@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -18,6 +18,7 @@ from torch2xla import backend, counters
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import dynamo
 from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
+from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.frontend.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
@@ -60,7 +61,7 @@ class Entry:
         template: Callable[..., Any],
         settings: Settings,
         compile_graph: Backend | None = None,
-        while_tracing: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        while_tracing: Callable[[], AbstractContextManager[Any]] = one_time_logging_skipped,
     ) -> None:
         self._function = _with_own_code(template)
         self._settings, self._compile_graph = settings, compile_graph
