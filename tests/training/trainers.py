@@ -71,10 +71,11 @@ def build(kind, model, folder, data, xla=None, given=None, **settings):
     return kind(model, arguments(folder, **settings), **given)
 
 
-def assert_same_logs(ours, stock, rel=1e-4):
+def assert_same_logs(ours, stock, rel=1e-4, count=None):
+    """The last entry sums up the steps of one run, which `count` can leave out."""
     actual, expected = (
-        [{key: entry[key] for key in LOGGED if key in entry} for entry in t.state.log_history]
-        for t in (ours, stock)
+        [{key: entry[key] for key in LOGGED if key in entry} for entry in history[:count]]
+        for history in (ours.state.log_history, stock.state.log_history)
     )
     assert len(expected) > 1 and actual == [pytest.approx(entry, rel=rel) for entry in expected]
 
@@ -89,7 +90,9 @@ def train_both(model, folder, data, xla=None, given=dict, kinds=None, rel=1e-4, 
     """Trains copies of the model. `given` makes the constructor's other arguments, for each."""
     ours, stock = (
         build(kind, copy.deepcopy(model), folder / name, data, xla, given(), **settings)
-        for name, kind in zip(("xla", "stock"), kinds or (torch2xla.Trainer, hf.Trainer), strict=True)
+        for name, kind in zip(
+            ("xla", "stock"), kinds or (torch2xla.Trainer, hf.Trainer), strict=True
+        )
     )
     stock.train()
     with on_xla() as grown:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # Early releases of transformers 5 work the norm out inside their training loop.
 HAS_GRAD_NORM_METHOD = hasattr(transformers.Trainer, "_get_grad_norm")
+# The methods in which the stock Trainer has gradients in `.grad`.
+SEE_GRADIENTS = ("training_step", "_clip_grad_norm", "_get_grad_norm")
 
 
 class StockTrainer(transformers.Trainer):

@@ -56,7 +56,7 @@ def whole_loss(settings: Settings) -> Callable[..., Any]:
 
     The settings must have fullgraph=True.
     """
-    return Entry(_call_marked, settings, _backend, training.one_time_logging_skipped)
+    return Entry(_call_marked, settings, _backend, training.loss_tracing)
 
 
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from torch2xla.runtime.sync import FetchHook
 from torch2xla.runtime.weights.declaring import placement_of
 from torch2xla.tracing.functional import ReshapedInput
 from torch2xla.training.devices import Residency
+from torch2xla.training.embedding_hooks import EmbeddingHooks
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
 from torch2xla.training.loss import current_runner, loss_in_pieces, whole_loss
@@ -88,6 +89,7 @@ class TrainStep:
         whole = replace(settings, fullgraph=True)
         self._fused = FusedStep(progress, whole.options, self._residency)
         self._whole_loss = whole_loss(whole)
+        self._embedding_hooks = EmbeddingHooks(model)
         self._loss_in_pieces = loss_in_pieces(settings)
         # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
         self._graph_break: str | None = None
@@ -149,7 +151,7 @@ class TrainStep:
         token = current_runner.set(run)
         try:
             # Ctrl-C waits for the optimizer's counts too.
-            with Commit():
+            with Commit(), self._embedding_hooks.untraced():
                 result = self._whole_loss(*call)
         finally:
             current_runner.reset(token)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -51,6 +52,20 @@ def one_time_logging_skipped() -> Any:
     methods = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
     ignored = {*config.ignore_logging_functions, *methods} - {None}
     return config.patch(ignore_logging_functions=_Unlogged(ignored) if IS_BEFORE_2_14 else ignored)
+
+
+@contextmanager
+def loss_tracing() -> Iterator[None]:
+    """A checkpointed layer may set Python state, as transformers' do. That then happens once."""
+    with (
+        one_time_logging_skipped(),
+        config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        warnings.catch_warnings(),
+    ):
+        # The Trainer's loss asks which packages are installed, and no user can act on this.
+        cached = r"(?s)Dynamo detected a call to a `functools.lru_cache`.*[/\\]transformers[/\\]"
+        warnings.filterwarnings("ignore", cached)
+        yield
 
 
 class _Unlogged(dict[str, None]):
@@ -134,6 +149,17 @@ def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
         *optimizer_module._global_optimizer_pre_hooks.values(),
         *optimizer_module._global_optimizer_post_hooks.values(),
     ]
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
+
+
+def is_input_grads_hook(hook: Any) -> bool:
+    """The one that `enable_input_require_grads` adds, or PEFT's copy of it."""
+    package = (getattr(hook, "__module__", None) or "").partition(".")[0]
+    name = getattr(hook, "__name__", "")
+    return package in ("transformers", "peft") and name.startswith("make_inputs_require_grad")
 
 
 def has_gradient_hooks(tensor: Any) -> bool:

@@ -57,7 +57,7 @@ class Trainer(_trainer.StockTrainer):
         step = self._step_for(model)
         callbacks.has_updated, self._known_grad_norm = False, None
         updates = self.accelerator.sync_gradients
-        if step.leaves_to_stock(callbacks.reason_for_gradients(), updates):
+        if step.leaves_to_stock(self._overridden() or callbacks.reason_for_gradients(), updates):
             return super().training_step(self._wrapped(model), inputs, num_items_in_batch)
         model.train()
         inputs = _trainer.prepare_inputs(self, inputs)
@@ -74,6 +74,14 @@ class Trainer(_trainer.StockTrainer):
 
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return super().prediction_step(self._wrapped(unwrap(model)), *args, **kwargs)
+
+    def _overridden(self) -> str | None:
+        """A subclass that edits `.grad`, or takes two backward passes, would be silently wrong."""
+        for kind in type(self).__mro__:
+            for name in _trainer.SEE_GRADIENTS:
+                if name in vars(kind) and kind not in Trainer.__mro__:
+                    return f"{kind.__name__}.{name} may use the gradients"
+        return None
 
     def _divisor(self, num_items_in_batch: Tensor | int | None) -> int:
         """1 if the loss is already this batch's share of the step's, by a count of its tokens."""
