@@ -44,7 +44,8 @@ class Transformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        return self.head(self.blocks(self.tokens(input_ids) + self.positions))
+        positions = self.positions[: input_ids.shape[1]]
+        return self.head(self.blocks(self.tokens(input_ids) + positions))
 
 
 def built_in() -> tuple[nn.Module, Inputs]:
