@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.module.function import WrappedFunction
-from torch2xla.module.wrapper import Wrapper, wrap_module
+from torch2xla.module.api import compiler_of
+from torch2xla.module.wrapper import wrap_module
 from torch2xla.runtime.warming import warm_graphs
 from torch2xla.training.step import TrainStep
 from torch2xla.waiting import waiting
@@ -23,11 +23,10 @@ def warm_up(fast: Any) -> None:
             warm_graphs(fast._fused.options)
             warm_graphs(fast._options)  # of a step that runs in pieces
             return
-        if not isinstance(fast, Wrapper | WrappedFunction):
+        if (compiler := compiler_of(fast)) is None:
             cause = f"warm_up takes a wrapper or a training step, and got a {type(fast).__name__}."
             remedy = "Pass what torch2xla.wrap or torch2xla.train_step returned."
             raise OptionError(explain(cause, user_line(), remedy))
-        compiler = fast._xla_compiler if isinstance(fast, Wrapper) else fast._compiler
         for rehearse in list(compiler.rehearsals):
             rehearse(lambda model: wrap_module(model, compiler))
         warm_graphs(compiler.settings.options)

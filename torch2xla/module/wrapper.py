@@ -122,13 +122,17 @@ def wrap_module(module: nn.Module, compiler: Compiler) -> Any:
 
 def _reach(parent: Wrapper, value: Any) -> Any:
     """A value got through a wrapper: itself wrapped, if it is a module."""
-    if is_dynamo_compiling() or not isinstance(value, nn.Module) or isinstance(value, Wrapper):
+    if is_dynamo_compiling() or not isinstance(value, nn.Module):
         return value
-    if is_scripted(value):
-        return value
-    compiler = parent._xla_compiler
-    known = compiler.wrappers.get(id(value))
-    return wrap_module(value, compiler) if known is None else known
+    return wrapper_for(value, parent._xla_compiler)
+
+
+def wrapper_for(module: nn.Module, compiler: Compiler) -> Any:
+    """The one that is still held, if any. A module that needs or takes none comes back as it is."""
+    if isinstance(module, Wrapper) or is_scripted(module):
+        return module
+    known = compiler.wrappers.get(id(module))
+    return wrap_module(module, compiler) if known is None else known
 
 
 def is_scripted(module: nn.Module) -> bool:
