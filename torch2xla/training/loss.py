@@ -31,6 +31,7 @@ from torch2xla.tracing.functional import trace_functional
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
+from torch2xla.training.recompute import recompute_activations
 
 
 class BadLoss(Error, ValueError):
@@ -149,6 +150,7 @@ def _differentiate(
     def complete(joint: fx.GraphModule) -> None:
         stamp_out(joint)
         joint.graph.eliminate_dead_code()
+        recompute_activations(joint, len(differentiated))
         training.floats_to_tensors(joint, fake_mode)
 
     with training.with_constants(fake_mode), torch.enable_grad():
