@@ -30,7 +30,7 @@ def trainer(kind, folder, xla=None):
     torch.manual_seed(0)
     model = peft.get_peft_model(
         hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.0),
+        peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, lora_dropout=0.0),
     )
     given = {"data_collator": hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)}
     steps = dict(max_steps=STEPS, warmup_steps=2, save_strategy="steps", save_steps=13)
@@ -43,7 +43,7 @@ def stock(tmp_path_factory):
     stock = trainer(hf.Trainer, tmp_path_factory.mktemp("stock"))
     assert len({batch["input_ids"].shape for batch in stock.get_train_dataloader()}) > 1
     stock.train()
-    assert stock.state.log_history[STEPS - 1]["loss"] < 0.8 * stock.state.log_history[0]["loss"]
+    assert stock.state.log_history[STEPS - 1]["loss"] < stock.state.log_history[0]["loss"] - 0.5
     return stock
 
 

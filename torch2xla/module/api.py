@@ -52,8 +52,9 @@ def unwrap(model: Model) -> Model:
     """The original of what `wrap` or `torch.compile` gave. Anything else comes back as it is."""
     inner: Any = model
     while isinstance(inner, Wrapper | OptimizedModule | WrappedFunction | WrappedPipeline):
-        is_module = isinstance(inner, Wrapper | OptimizedModule)
-        inner = inner._orig_mod if is_module else inner.__wrapped__
+        inner = (
+            inner._orig_mod if isinstance(inner, Wrapper | OptimizedModule) else inner.__wrapped__
+        )
     return inner
 
 

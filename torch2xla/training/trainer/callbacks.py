@@ -30,7 +30,7 @@ _READ_NO_VALUES = {
 
 class Callbacks(CallbackHandler):
     def __init__(self, stock: CallbackHandler, accelerator: Any) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self._accelerator = accelerator
         # Whether the latest batch's program has updated the weights already.
         self.has_updated = False

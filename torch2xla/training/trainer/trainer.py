@@ -94,7 +94,7 @@ class Trainer(_trainer.StockTrainer):
     def _step_for(self, model: nn.Module) -> TrainerStep:
         """`model_init` and hyperparameter searches replace the model and the optimizer."""
         # Accelerate has put an optimizer of its own around the real one.
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         bound = self.args.max_grad_norm
         recipe = (
             model,
