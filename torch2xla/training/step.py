@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch2xla.runtime.sync import FetchHook
 from torch2xla.runtime.weights.declaring import placement_of
 from torch2xla.tracing.functional import ReshapedInput
 from torch2xla.training.devices import Residency
+from torch2xla.training.embedding_hooks import EmbeddingHooks
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
 from torch2xla.training.loss import current_runner, loss_in_pieces, whole_loss
@@ -53,13 +54,18 @@ def train_step(
         is_bound = isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
         _require("max_grad_norm", max_grad_norm, is_bound, "a positive number, or None")
         max_grad_norm = float(max_grad_norm)
-    inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
-    settings = replace(inherited, given={**inherited.given, **options})
+    settings = settings_for(model, options)
     frozen = settings.options.freeze
     _require("freeze", frozen, not frozen, "freeze=False, since training changes the weights")
     check_optimizer(optimizer)
     progress = Progress(optimizer, int(accumulate), max_grad_norm)
     return TrainStep(unwrap(model), loss_fn, progress, settings)
+
+
+def settings_for(model: Any, options: Mapping[str, Any]) -> Settings:
+    """A wrapper passes its own on."""
+    inherited = model._xla_compiler.settings if isinstance(model, Wrapper) else Settings()
+    return replace(inherited, given={**inherited.given, **options})
 
 
 def _require(name: str, value: Any, ok: bool, expected: str) -> None:
@@ -83,6 +89,7 @@ class TrainStep:
         whole = replace(settings, fullgraph=True)
         self._fused = FusedStep(progress, whole.options, self._residency)
         self._whole_loss = whole_loss(whole)
+        self._embedding_hooks = EmbeddingHooks(model)
         self._loss_in_pieces = loss_in_pieces(settings)
         # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
         self._graph_break: str | None = None
@@ -108,12 +115,7 @@ class TrainStep:
                     reason = str(error)
                 except training.GRAPH_BREAKS as error:
                     reason, is_graph_break = _describe_break(error), True
-            if self._spans_processes:
-                remedy = "On a mesh that spans processes, it has to be."
-                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
-            if self._options.strict:
-                remedy = "Remove strict=True to run it as several programs."
-                raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
+            self._check_may_split(reason)
             # If the loss itself raises, it does so here, and the next call may well be whole.
             result = step_in_pieces(
                 lambda: self._loss_in_pieces(*call), self._model, self._progress
@@ -122,6 +124,14 @@ class TrainStep:
                 self._graph_break = reason
             self._warn(reason)
             return result
+
+    def _check_may_split(self, reason: str) -> None:
+        if self._spans_processes:
+            remedy = "On a mesh that spans processes, it has to be."
+            raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
+        if self._options.strict:
+            remedy = "Remove strict=True to run it as several programs."
+            raise UnsupportedError(explain(_cause(reason), user_line(), remedy))
 
     def _obstacle(self) -> str | None:
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
@@ -141,7 +151,7 @@ class TrainStep:
         token = current_runner.set(run)
         try:
             # Ctrl-C waits for the optimizer's counts too.
-            with Commit():
+            with Commit(), self._embedding_hooks.untraced():
                 result = self._whole_loss(*call)
         finally:
             current_runner.reset(token)
