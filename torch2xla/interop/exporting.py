@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax import Array
-from torch import nn
+from jax import Array, lax
+from torch import Tensor, nn
 
 from torch2xla._compat import _jax, _torch
 from torch2xla.converters import TABLE, Target
@@ -19,7 +19,7 @@ from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
 from torch2xla.interop.arrays import to_numpy
 from torch2xla.interop.dimensions import DimensionRules, Dimensions, dimensions
-from torch2xla.interop.jax_function import ModelFunction, default_platform
+from torch2xla.interop.jax_function import ModelFunction, State, default_platform
 from torch2xla.interop.program import PureFunction
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import trace
@@ -59,7 +59,8 @@ def export(
     if traced.updated_buffers:
         cause = f"The model updates {traced.updated_buffers[0]}, and an exported one never will."
         warnings.warn(explain(cause, user_line(), "Call model.eval() first."), stacklevel=2)
-    target = Target(platforms[0] if len(platforms) == 1 else "any")
+    platform = platforms[0] if len(platforms) == 1 else "any"
+    target = Target(platform, folds_rows=platform == "cpu" and bool(snapshot.composites))
 
     def forward(params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Inside JAX's trace, where a symbolic size can become a value.
@@ -70,10 +71,7 @@ def export(
         return _serializable(traced.result.fill(values[: program.result_count]))
 
     def forward_with_weights(*args: Any, **kwargs: Any) -> Any:
-        def constants(tensors: Mapping[str, Any]) -> dict[str, Array]:
-            return {name: jax.numpy.asarray(to_numpy(t, name)) for name, t in tensors.items()}
-
-        return forward(constants(snapshot.parameters), constants(snapshot.buffers), *args, **kwargs)
+        return forward(*embedded(snapshot), *args, **kwargs)
 
     def abstract(spec: TensorSpec) -> jax.ShapeDtypeStruct:
         shape = tuple(evaluate(size, dynamic.bindings, DimensionRules) for size in spec.shape)
@@ -85,6 +83,20 @@ def export(
     if embed_weights:
         return _export(forward_with_weights, platforms, args, kwargs)
     return _export(forward, platforms, (*state, *args), kwargs)
+
+
+def embedded(snapshot: Snapshot) -> tuple[State, State]:
+    """The params and buffers, as constants of the function that JAX is tracing."""
+
+    def constant(name: str, tensor: Tensor) -> Array:
+        array = jax.numpy.asarray(to_numpy(tensor, name))
+        # XLA would otherwise turn quantized weights into floats as it compiles, and keep those.
+        return lax.optimization_barrier(array) if name in snapshot.parts else array
+
+    return (
+        {name: constant(name, tensor) for name, tensor in snapshot.parameters.items()},
+        {name: constant(name, tensor) for name, tensor in snapshot.buffers.items()},
+    )
 
 
 def _export(

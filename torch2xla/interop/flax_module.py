@@ -10,11 +10,12 @@ import jax
 import torch
 from flax import nnx
 from jax import Array, lax
-from torch import nn
+from torch import Tensor, nn
 
 from torch2xla._compat._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.interop.arrays import to_array, to_tensor
+from torch2xla.interop.composites import is_composite, members, model_state
 from torch2xla.interop.jax_function import ModelFunction, checked_key
 from torch2xla.module import unwrap
 from torch2xla.runtime.weights.residence import fetch_weights
@@ -35,7 +36,7 @@ class Part(nnx.Module):
         for name, tensor in state.items():
             if tensor is not None:
                 if id(tensor) not in made:
-                    made[id(tensor)] = _variable_type(module, name)(to_array(tensor, name))
+                    made[id(tensor)] = _variable(_variable_type(module, name), tensor, name)
                 self._add(name, made[id(tensor)])
         for name, child in exporting.own_children(module).items():
             self._add(name, made[id(child)] if id(child) in made else _part(child, made))
@@ -77,6 +78,18 @@ def _part(module: nn.Module, made: dict[int, Any]) -> Part:
     return (NumberedPart if names and all(map(str.isdigit, names)) else Part)(module, made)
 
 
+class Composite(nnx.Module):
+    """The parts of a quantized weight."""
+
+    def __init__(self, kind: Any, tensor: Tensor, name: str) -> None:
+        for member, part in members(tensor).items():
+            setattr(self, member, _variable(kind, part, f"{name}.{member}"))
+
+
+def _variable(kind: Any, tensor: Tensor, name: str) -> Any:
+    return Composite(kind, tensor, name) if is_composite(tensor) else kind(to_array(tensor, name))
+
+
 def _variable_type(module: nn.Module, name: str) -> Any:
     if name not in exporting.own_parameters(module):
         return nnx.BatchStat
@@ -98,7 +111,7 @@ class TorchModel(Part):
         snapshot = self._function.snapshot
         modes = tuple(not self._at(path).deterministic for path in snapshot.modules)
         params = {name: _value(self._at(name)) for name in snapshot.parameters}
-        buffers = {name: self._at(name)[...] for name in snapshot.buffers}
+        buffers = {name: _value(self._at(name)) for name in snapshot.buffers}
 
         def key() -> Array:
             if rng_key is not None:
@@ -113,7 +126,8 @@ class TorchModel(Part):
     def write_back(self, model: nn.Module) -> None:
         """Copies every parameter and buffer into the torch model's own tensors."""
         model, snapshot = unwrap(model), self._function.snapshot
-        tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        parameters, buffers, _ = model_state(model)
+        tensors = {**parameters, **buffers}
         theirs = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         ours = {name: self._at(name)[...].shape for name in snapshot.specs}
         for name in (*ours, *theirs):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch2xla._compat._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
+from torch2xla.interop.composites import model_state, parts
 from torch2xla.module import unwrap
 from torch2xla.runtime.weights.residence import fetch_weights
 
@@ -39,8 +40,9 @@ class Snapshot:
         fetch_weights()
         self.model = model
         self.modules = dict(model.named_modules())
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.buffers = dict(model.named_buffers())
+        self.parameters, self.buffers, self.composites = model_state(model)
+        # The buffers that are parts of a composite.
+        self.parts = {part for item in self.composites.items() for part in parts(*item)}
         self.modes: Modes = tuple(module.training for module in self.modules.values())
         self._attributes = [_copied(vars(module)) for module in self.modules.values()]
         state = {**self.parameters, **self.buffers}

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
+from torch2xla.interop.composites import assembled
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
@@ -118,6 +120,9 @@ class _Run:
         for original, parameter in hooked:
             exporting.copy_hooks(original, parameter)
         replacements = dict(zip(map(id, originals), inputs, strict=False))
+        state = dict(zip(snapshot.specs, inputs, strict=False))
+        for name, composite in snapshot.composites.items():
+            replacements[id(composite)] = assembled(name, composite, state)
         snapshot.substitute(replacements)
         versions = list(map(_torch.version, parameters))
 
@@ -128,28 +133,37 @@ class _Run:
         results, self.result = split(plain(returned))
         self.result_count = len(results)
         self.cotangents = tuple(i for i, result in enumerate(results) if result.requires_grad)
-        self.steers_gradients = bool(self.cotangents) and (
-            observer.steers_gradients or bool(hooked) or has_custom_backward(results)
+        # The observer cannot see what a subclass's own code does with gradients off.
+        self.steers_gradients = bool(snapshot.composites) or (
+            bool(self.cotangents)
+            and (observer.steers_gradients or bool(hooked) or has_custom_backward(results))
         )
         for name, parameter, version in zip(snapshot.parameters, parameters, versions, strict=True):
             if _torch.version(parameter) != version:
                 cause = f"The model's forward changes the parameter {name}."
                 remedy = "A pure function updates only buffers: register it as one."
                 raise UnsupportedError(explain(cause, user_line(), remedy))
-        values: list[Any] = [*results, *map(snapshot.model.get_buffer, snapshot.buffers)]
+        values: list[Any] = [*results, *self._buffers()]
         if self.gradients_of is None:
             return values
 
         draws = sum(map(is_random, observer.graph.nodes))
         wanted = [t for t in (*parameters, *arguments) if t.requires_grad]
         tracked = [results[i] for i in self.cotangents]
-        found = torch.autograd.grad(tracked, wanted, cotangents, allow_unused=True)
+        found: Sequence[Tensor | None] = [None] * len(wanted)
+        if tracked:
+            found = torch.autograd.grad(tracked, wanted, cotangents, allow_unused=True)
         if sum(map(is_random, observer.graph.nodes)) > draws:
             cause = "Activation checkpointing would draw other random numbers for the gradients."
             remedy = "Turn it off in the model, and use jax.checkpoint."
             raise UnsupportedError(explain(cause, user_line(), remedy))
         gradients = dict(zip(map(id, wanted), found, strict=True))
         return [*values, *(gradients.get(id(t)) for t in inputs)]
+
+    def _buffers(self) -> list[Tensor]:
+        """As the model has them now, since it may have assigned new tensors."""
+        snapshot = self.snapshot
+        return [reduce(getattr, name.split("."), snapshot.model) for name in snapshot.buffers]  # type: ignore[misc]
 
 
 @contextmanager
