@@ -18,7 +18,7 @@ from torch2xla.generation.buckets import edge_padded
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
-_FOREVER = 2**62
+_FOREVER = 2**31 - 1  # an exported loop counts in int32
 # Top-k keeps every score that ties with the k-th. Top-p looks this far past k for them.
 _ROOM_FOR_TIES = 128
 
