@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch2xla.counters import stats
     from torch2xla.diagnostics import explain
     from torch2xla.errors import Error, FallbackWarning
-    from torch2xla.interop import export, from_flax, from_jax, to_flax, to_jax
+    from torch2xla.interop import export, export_generate, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.sync import sync
     from torch2xla.training import train_step
@@ -23,6 +23,7 @@ __all__ = [
     "FallbackWarning",
     "explain",
     "export",
+    "export_generate",
     "from_flax",
     "from_jax",
     "register_converter",
@@ -43,6 +44,7 @@ _HOMES = {
     "stats": "counters",
     "explain": "diagnostics",
     **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
+    "export_generate": "interop",
     **dict.fromkeys(("unwrap", "wrap"), "module"),
     "sync": "runtime.sync",
     "train_step": "training",

@@ -20,6 +20,7 @@ SIGNATURES = {
     "to_jax": "(model, args, kwargs=None)",
     "to_flax": "(model, args, kwargs=None)",
     "export": "(model, args, kwargs=None, dynamic_shapes=None, platforms=None, embed_weights=True)",
+    "export_generate": "(model, inputs, platforms=None, embed_weights=True, **settings)",
     "from_jax": "(jax_fn)",
     "from_flax": "(nnx_module)",
     "register_converter": "(op)",

@@ -52,3 +52,16 @@ def prefill(model: Any, prompt: Tensor, config: Any, inputs: dict[str, Any]) -> 
     return output, model._update_model_kwargs_for_generation(
         output, inputs, is_encoder_decoder=model.config.is_encoder_decoder
     )
+
+
+def start_token(config: Any) -> Tensor:
+    return config._decoder_start_token_tensor
+
+
+def inferred_mask(model: Any, ids: Tensor, config: Any) -> Tensor:
+    """The attention mask that `generate` makes for a caller who gives none."""
+    return model._prepare_attention_mask_for_generation(ids, config, {})
+
+
+def first_positions(model: Any, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    return model._prepare_position_ids_for_generation(ids, inputs)

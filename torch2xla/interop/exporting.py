@@ -1,9 +1,9 @@
-"""export: a torch model as StableHLO that runs without torch."""
+"""export and export_generate: a torch model as StableHLO that runs without torch."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,33 +59,64 @@ def export(
     if traced.updated_buffers:
         cause = f"The model updates {traced.updated_buffers[0]}, and an exported one never will."
         warnings.warn(explain(cause, user_line(), "Call model.eval() first."), stacklevel=2)
-    platform = platforms[0] if len(platforms) == 1 else "any"
-    target = Target(platform, folds_rows=platform == "cpu" and bool(snapshot.composites))
+    target = _target(platforms, folds_rows=bool(snapshot.composites))
 
     def forward(params: Any, buffers: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Inside JAX's trace, where a symbolic size can become a value.
         graph = prepare(traced.graph, dynamic.bindings, target, DimensionRules)
         program = PureFunction(snapshot, call, traced, graph, target)
-        state = [*map(params.get, snapshot.parameters), *map(buffers.get, snapshot.buffers)]
-        values = program.run([*state, *jax.tree.leaves((args, kwargs))], None)
+        weights = _in_order(snapshot, params, buffers)
+        values = program.run([*weights, *jax.tree.leaves((args, kwargs))], None)
         return _serializable(traced.result.fill(values[: program.result_count]))
-
-    def forward_with_weights(*args: Any, **kwargs: Any) -> Any:
-        return forward(*embedded(snapshot), *args, **kwargs)
 
     def abstract(spec: TensorSpec) -> jax.ShapeDtypeStruct:
         shape = tuple(evaluate(size, dynamic.bindings, DimensionRules) for size in spec.shape)
         return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
 
-    inputs = (abstract(spec_of(node)) for node in placeholders(traced.graph))
-    state = [{name: next(inputs) for name in d} for d in (snapshot.parameters, snapshot.buffers)]
+    inputs = (abstract(spec_of(node)) for node in placeholders(traced.graph)[len(snapshot.specs) :])
     args, kwargs = _arrays_only(*call.structure.fill(inputs))
+    return _export(forward, snapshot, embed_weights, platforms, args, kwargs)
+
+
+def export_generate(
+    model: nn.Module,
+    inputs: Mapping[str, Tensor],
+    platforms: Sequence[str] | None = None,
+    embed_weights: bool = True,
+    **settings: Any,
+) -> jax.export.Exported:
+    """Exports `model.generate(**inputs, **settings)`, greedy or sampling, as one function.
+
+    The result's `call` takes arrays in the order of `inputs`, with ids as int32, and then a JAX key
+    if it samples. The example's batch and prompt length are the most that it takes. It returns
+    `generate`'s tokens, padded to the length limit. With `embed_weights=False`, it first takes the
+    params and buffers that `to_jax` returns.
+    """
+    from torch2xla.interop.generating.function import Generation
+    from torch2xla.interop.generating.search import find_search
+
+    platforms, snapshot = _checked_platforms(platforms), Snapshot(model)
     if embed_weights:
-        return _export(forward_with_weights, platforms, args, kwargs)
-    return _export(forward, platforms, (*state, *args), kwargs)
+        _check_size(snapshot)
+    search = find_search(snapshot.model, inputs, settings)
+    generation = Generation(snapshot, search, inputs, _target(platforms, folds_rows=True))
+
+    def generate(params: State, buffers: State, *arrays: Array) -> Array:
+        return generation(_in_order(snapshot, params, buffers), *arrays)
+
+    return _export(generate, snapshot, embed_weights, platforms, generation.signature(), {})
 
 
-def embedded(snapshot: Snapshot) -> tuple[State, State]:
+def _target(platforms: Sequence[str], folds_rows: bool) -> Target:
+    platform = platforms[0] if len(platforms) == 1 else "any"
+    return Target(platform, folds_rows=folds_rows and platform == "cpu")
+
+
+def _in_order(snapshot: Snapshot, params: State, buffers: State) -> list[Array]:
+    return [*(params[n] for n in snapshot.parameters), *(buffers[n] for n in snapshot.buffers)]
+
+
+def _embedded(snapshot: Snapshot) -> tuple[State, State]:
     """The params and buffers, as constants of the function that JAX is tracing."""
 
     def constant(name: str, tensor: Tensor) -> Array:
@@ -100,11 +131,28 @@ def embedded(snapshot: Snapshot) -> tuple[State, State]:
 
 
 def _export(
-    function: Callable[..., Any], platforms: Sequence[str], args: Any, kwargs: Any
+    function: Callable[..., Any],
+    snapshot: Snapshot,
+    embed_weights: bool,
+    platforms: Sequence[str],
+    args: Any,
+    kwargs: Any,
 ) -> jax.export.Exported:
+    """`function` takes the params and the buffers, and then `args` and `kwargs`."""
+
+    def with_weights(*args: Any, **kwargs: Any) -> Any:
+        return function(*_embedded(snapshot), *args, **kwargs)
+
+    def abstract(names: Iterable[str]) -> dict[str, jax.ShapeDtypeStruct]:
+        specs = {name: snapshot.specs[name] for name in names}
+        return {n: jax.ShapeDtypeStruct(s.shape, jax_dtype(s.dtype)) for n, s in specs.items()}
+
+    if not embed_weights:
+        args = (abstract(snapshot.parameters), abstract(snapshot.buffers), *args)
+    jitted = jax.jit(with_weights if embed_weights else function)
     try:
         with _jax.short_locations():
-            return jax.export.export(jax.jit(function), platforms=platforms)(*args, **kwargs)
+            return jax.export.export(jitted, platforms=platforms)(*args, **kwargs)
     except Error:
         raise
     except Exception as error:

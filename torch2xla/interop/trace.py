@@ -40,6 +40,8 @@ class Call:
     specs: tuple[TensorSpec, ...]
     structure: Structure
     modes: Modes
+    # Runs in place of the model's forward, and calls the model itself.
+    function: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,8 @@ class _Run:
         # A model may write to its arguments, which autograd forbids for a leaf.
         args, kwargs = self.call.structure.fill(t.clone() for t in arguments)
         with Observer(snapshot.modules, replacements) as observer:
-            returned = snapshot.model(*args, **kwargs)
+            called = snapshot.model if self.call.function is None else self.call.function
+            returned = called(*args, **kwargs)
         results, self.result = split(plain(returned))
         self.result_count = len(results)
         self.cotangents = tuple(i for i, result in enumerate(results) if result.requires_grad)
