@@ -16,6 +16,7 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import exporting, pytree
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.ops import placeholders
+from torch2xla.interop import caches
 from torch2xla.interop.observer import WholeOps
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import explained
@@ -46,9 +47,16 @@ class Dimensions:
 
 def dimensions(snapshot: Snapshot, args: Any, kwargs: Any, dynamic_shapes: Any) -> Dimensions:
     """Lets torch.export check that the model really takes every size that was asked for."""
+    forms = caches.forms_in((args, kwargs))
+
+    def with_caches(model: Any, *call: Any) -> Any:
+        return caches.as_caches(caches.packed(model, call, forms))
+
     # torch.export would take a tensor that is passed twice for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, _distinct, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, _distinct, caches.as_tuples((args, kwargs)))
     with explained(), snapshot.installed(snapshot.modes), WholeOps():
+        if forms:
+            snapshot.model.register_forward_pre_hook(with_caches, prepend=True, with_kwargs=True)
         snapshot.model.register_forward_hook(lambda _, __, result: split(plain(result))[0])
         try:
             program = torch.export.export(

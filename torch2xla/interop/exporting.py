@@ -18,12 +18,13 @@ from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
 from torch2xla.interop.arrays import to_numpy
+from torch2xla.interop.caches import as_tuples
 from torch2xla.interop.dimensions import DimensionRules, Dimensions, dimensions
 from torch2xla.interop.jax_function import ModelFunction, State, default_platform
 from torch2xla.interop.program import PureFunction
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import trace
-from torch2xla.interop.trees import example_call, split
+from torch2xla.interop.trees import split
 from torch2xla.lowering.pipeline import prepare
 from torch2xla.options import PLATFORMS
 from torch2xla.passes.decompositions import find_decomposition
@@ -46,14 +47,13 @@ def export(
     `embed_weights=False`, it first takes the params and buffers that `to_jax` returns.
     """
     platforms = _checked_platforms(platforms)
-    args, kwargs = example_call(args, kwargs)
     function = ModelFunction(model, args, kwargs)
     snapshot, call = function.snapshot, function.example
     if embed_weights:
         _check_size(snapshot)
     dynamic = Dimensions((), {})
     if dynamic_shapes is not None:
-        dynamic = dimensions(snapshot, args, kwargs, dynamic_shapes)
+        dynamic = dimensions(snapshot, *function.arguments, dynamic_shapes)
     decompositions = _early_decompositions() if dynamic.bindings else None
     traced = trace(snapshot, call, None, dynamic.arguments, decompositions)
     if traced.updated_buffers:
@@ -74,7 +74,7 @@ def export(
         return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
 
     inputs = (abstract(spec_of(node)) for node in placeholders(traced.graph)[len(snapshot.specs) :])
-    args, kwargs = _arrays_only(*call.structure.fill(inputs))
+    args, kwargs = _arrays_only(*as_tuples(call.structure.fill(inputs)))
     return _export(forward, snapshot, embed_weights, platforms, args, kwargs)
 
 

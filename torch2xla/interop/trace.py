@@ -25,6 +25,7 @@ from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
+from torch2xla.interop.caches import as_caches
 from torch2xla.interop.composites import assembled
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
@@ -129,7 +130,7 @@ class _Run:
         versions = list(map(_torch.version, parameters))
 
         # A model may write to its arguments, which autograd forbids for a leaf.
-        args, kwargs = self.call.structure.fill(t.clone() for t in arguments)
+        args, kwargs = as_caches(self.call.structure.fill(t.clone() for t in arguments))
         with Observer(snapshot.modules, replacements) as observer:
             called = snapshot.model if self.call.function is None else self.call.function
             returned = called(*args, **kwargs)

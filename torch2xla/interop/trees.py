@@ -14,6 +14,7 @@ from jax import Array, tree_util
 from torch import Tensor
 
 from torch2xla.errors import Error, explain, user_line
+from torch2xla.interop import caches
 
 CONSTANTS = (type(None), bool, int, float, complex, str)
 
@@ -43,8 +44,8 @@ def split(tree: Any) -> tuple[list[Any], Structure]:
 
 def split_call(args: Any, kwargs: Any) -> tuple[list[Any], Structure]:
     arrays, structure = split((tuple(args), dict(kwargs)))
-    for kind, value in filter(None, structure.leaves):
-        if kind.__hash__ is None or is_cache(value):
+    for kind, _ in filter(None, structure.leaves):
+        if kind.__hash__ is None:
             cause = f"A {kind.__name__} cannot be an argument of a JAX function."
             remedy = "Pass arrays and constants, in tuples, lists and dicts."
             raise Error(explain(cause, user_line(), remedy))
@@ -75,23 +76,8 @@ def plain(value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if dataclasses.is_dataclass(value):
         return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if is_cache(value):
-        if hasattr(value, "self_attention_cache"):
-            return plain(value.self_attention_cache), plain(value.cross_attention_cache)
-        return tuple(map(_layer_state, value.layers))
+    if caches.is_cache(value):
+        return caches.returned(value)
     cause = f"The model returns a {type(value).__name__}, which JAX cannot hold."
     remedy = "Return tensors and constants, in tuples, lists, dicts and dataclasses."
     raise Error(explain(cause, user_line(), remedy))
-
-
-def is_cache(value: Any) -> bool:
-    return any(
-        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache")
-        for kind in type(value).__mro__
-    )
-
-
-def _layer_state(layer: Any) -> Any:
-    if hasattr(layer, "keys"):
-        return layer.keys, layer.values
-    return {name: state for name, state in vars(layer).items() if isinstance(state, Tensor)}
