@@ -28,3 +28,11 @@ def test_serve_without_torch(monkeypatch, tmp_path):
     run(monkeypatch, name, "export", path)
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / name, "serve", path])
     assert b"(4, 30, 3)" in printed and b"torch imported: False" in printed
+
+
+@pytest.mark.slow
+def test_generate_without_torch(monkeypatch, tmp_path):
+    name = "generate_without_torch.py"
+    run(monkeypatch, name, "export", str(tmp_path), "--int8", "--tokens", "12")
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / name, "serve", tmp_path])
+    assert b"Paris" in printed and b"torch imported: False" in printed

@@ -35,15 +35,9 @@ class Search:
     # The place in the prompt for the language, if Whisper has to tell it from the sound.
     language_slot: int | None
     is_whisper: bool
-
-    @property
-    def pad(self) -> int:
-        return _transformers.pad_token(self.config)
-
-    @property
-    def stops(self) -> list[int]:
-        eos = self.config.eos_token_id
-        return [-1] if eos is None else torch.as_tensor(eos).flatten().tolist()
+    pad: int
+    # The end tokens, or one that is never chosen.
+    stops: list[int]
 
 
 class _Reached(Exception):
@@ -87,6 +81,8 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
         counts_new_tokens,
         slot,
         limits.is_whisper(model),
+        _transformers.pad_token(config),
+        [-1] if (eos := config.eos_token_id) is None else torch.as_tensor(eos).flatten().tolist(),
     )
 
 
