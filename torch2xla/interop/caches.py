@@ -185,7 +185,7 @@ def _part(layers: Any, form: Form) -> Any:
         # With too few layers, the model has to fail, and not to add empty ones.
         cache.layer_class_to_replicate = None
         cache.layers = [
-            _static(*layer, form.capacity) if len(layer) == 3 else _growing(*layer, window)
+            _static(form.capacity, *layer) if len(layer) == 3 else _growing(window, *layer)
             for layer, window in zip(layers, windows, strict=True)
         ]
         _restore_counts(cache.layers)
@@ -211,7 +211,7 @@ def _check(layers: Any, form: Form) -> None:
         raise Error(explain(cause, user_line(), remedy))
 
 
-def _static(keys: Any, values: Any, length: Any, capacity: int | None) -> Any:
+def _static(capacity: int | None, keys: Any, values: Any, length: Any) -> Any:
     from transformers import StaticLayer
 
     layer = StaticLayer(capacity if keys is None else keys.shape[2])
@@ -223,7 +223,7 @@ def _static(keys: Any, values: Any, length: Any, capacity: int | None) -> Any:
     return layer
 
 
-def _growing(keys: Any, values: Any, window: int | None) -> Any:
+def _growing(window: int | None, keys: Any, values: Any) -> Any:
     from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
     layer = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)

@@ -53,7 +53,8 @@ def export(
         _check_size(snapshot)
     dynamic = Dimensions((), {})
     if dynamic_shapes is not None:
-        dynamic = dimensions(snapshot, *function.arguments, dynamic_shapes)
+        args, kwargs = function.arguments
+        dynamic = dimensions(snapshot, args, kwargs, dynamic_shapes)
     decompositions = _early_decompositions() if dynamic.bindings else None
     traced = trace(snapshot, call, None, dynamic.arguments, decompositions)
     if traced.updated_buffers:

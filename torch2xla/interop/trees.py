@@ -14,7 +14,7 @@ from jax import Array, tree_util
 from torch import Tensor
 
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.interop import caches
+from torch2xla.interop.caches import is_cache, returned
 
 CONSTANTS = (type(None), bool, int, float, complex, str)
 
@@ -76,8 +76,8 @@ def plain(value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if dataclasses.is_dataclass(value):
         return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if caches.is_cache(value):
-        return caches.returned(value)
+    if is_cache(value):
+        return returned(value)
     cause = f"The model returns a {type(value).__name__}, which JAX cannot hold."
     remedy = "Return tensors and constants, in tuples, lists, dicts and dataclasses."
     raise Error(explain(cause, user_line(), remedy))

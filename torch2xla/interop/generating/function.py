@@ -103,7 +103,7 @@ class Generation:
 
         changing, ok, _ = lax.while_loop(
             lambda carry: carry[1] & carry[2],
-            lambda carry: advance(self._later, *carry[:2], None),
+            lambda carry: advance(self._later, carry[0], carry[1], None),
             advance(self._first, changing, ok, logits),
         )
         tokens = self._tokens(fixed["prompt"], changing["state"], length)

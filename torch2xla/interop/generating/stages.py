@@ -123,7 +123,8 @@ class Stages:
     def _encoded(self, inputs: dict[str, Tensor], length: Tensor) -> Tree:
         """An encoder-decoder model's inputs, once its encoder has run."""
         model, search, name = self.model, self.search, self.model.main_input_name
-        source, given = inputs[name], {}
+        source = inputs[name]
+        given: Tree = {}
         if "attention_mask" in inputs:
             given["attention_mask"] = inputs["attention_mask"].long()
         if name == "input_ids":
