@@ -34,6 +34,10 @@ def assembled(name: str, like: Any, values: Mapping[str, Tensor]) -> Tensor:
     """The inverse of `parts`, from other values."""
     if not is_composite(like):
         return values[name]
+    if like.requires_grad:
+        cause = f"{name} is a trainable {type(like).__name__}, whose parts have no gradients."
+        remedy = "Freeze it with requires_grad_(False), or convert the model with plain weights."
+        raise UnsupportedError(explain(cause, user_line(), remedy))
     inner = {m: assembled(f"{name}.{m}", part, values) for m, part in members(like).items()}
     return like.__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
 
@@ -47,12 +51,6 @@ def model_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor],
     buffers = dict(model.named_buffers())
     composites = {name: t for name, t in {**parameters, **buffers}.items() if is_composite(t)}
     for name, tensor in composites.items():
-        if tensor.requires_grad:
-            cause = f"{name} is a trainable {type(tensor).__name__}, whose parts have no gradients."
-            remedy = (
-                "Freeze it with requires_grad_(False), or convert the model with plain weights."
-            )
-            raise UnsupportedError(explain(cause, user_line(), remedy))
         (parameters if name in parameters else buffers).pop(name)
         buffers.update(parts(name, tensor))
     return parameters, buffers, composites
