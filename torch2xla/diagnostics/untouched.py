@@ -62,7 +62,7 @@ class Undo:
             stack.enter_context(same_random_state())
             for snapshot in map(Snapshot, modules):
                 stack.enter_context(snapshot.installed(snapshot.modes))
-                snapshot.substitute({id(b): b.detach().clone() for b in snapshot.buffers.values()})
+                snapshot.substitute({id(b): b.detach().clone() for b in snapshot.model.buffers()})
             try:
                 for parameter in parameters:
                     parameter.grad = None
