@@ -47,7 +47,7 @@ def test_a_returned_cache_can_be_passed_back(kind):
         assert_close(values, layer.values, 1e-4)
 
 
-@pytest.mark.parametrize("kind", [slow("gpt2"), "llama", slow("gemma3_text")])
+@pytest.mark.parametrize("kind", ["gpt2", slow("llama"), slow("gemma3_text")])
 def test_a_static_cache_needs_one_program_for_every_token(kind):
     model, ids = tiny(kind), text()
     empty = StaticCache(model.config, 9)
@@ -60,7 +60,8 @@ def test_a_static_cache_needs_one_program_for_every_token(kind):
     assert np.isnan(step(array(ids[:, :1]), **{CACHE: cache})["logits"]).all()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", slow("gemma3_text")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text"])
 def test_an_exported_step_goes_on_from_torchs_static_cache(kind):
     model, ids = tiny(kind), text(11)
     cache = StaticCache(model.config, 12)

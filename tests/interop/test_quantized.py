@@ -49,6 +49,7 @@ def test_every_bridge_gives_eagers_answer_from_small_weights(kind):
     assert_close(exported.call(params, buffers, array(x[:2])), model(x[:2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "bias"),
     [("int8", True), ("int8 activations", True), ("int8 activations", False)],
