@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -39,6 +39,11 @@ class Target:
     folds_rows: bool = False
     # A product of few rows is quicker with the weight on the left.
     turns_products: bool = True
+    # A GPU's major compute capability, or a TPU's version. Zero where JAX's user picks the device.
+    generation: int = 0
+    # Off the CPU: the name and size of each axis of the mesh, and those that split the batch.
+    mesh: tuple[tuple[str, int], ...] = ()
+    batch_axes: tuple[str, ...] = ()
 
 
 class Walk(Protocol):
@@ -56,8 +61,17 @@ class Walk(Protocol):
 
 
 class Context:
-    def __init__(self, node: fx.Node, target: Target, walk: Walk, real: Real | None = None) -> None:
+    def __init__(
+        self,
+        node: fx.Node,
+        target: Target,
+        walk: Walk,
+        real: Real | None = None,
+        value: Callable[[fx.Node], Any] = spec_of,
+    ) -> None:
         self.node = node
+        # What an earlier node of the graph gave, for a converter that looks behind an argument.
+        self.value = value
         # The real entries of the operands, where the padding pass has left that to the converter.
         self.real = real or Real()
         self.target = target

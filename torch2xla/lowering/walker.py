@@ -86,7 +86,7 @@ class Walker:
                 extents: Any = fx.node.map_arg(node.kwargs.get(REAL, ()), lookup)
                 kwargs.pop(REAL, None)
                 result = converter.fn(
-                    Context(node, self.target, self, Real(extents)), *args, **kwargs
+                    Context(node, self.target, self, Real(extents), lookup), *args, **kwargs
                 )
                 return _conform(result, spec_of(node), bool(converter.promote))
         except CompileError as error:  # in a control-flow body
