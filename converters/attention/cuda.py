@@ -6,20 +6,18 @@ their arguments. The seed that each returns for its backward op holds our own dr
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from torch2xla.converters.attention import cudnn
-from torch2xla.converters.attention.dot_product import attend, attend_backward
+from torch2xla.converters.attention.forms import Attention, Band
+from torch2xla.converters.attention.masks import Mask
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, widened
-from torch2xla.converters.nn.dropout import keep_mask, keep_scale
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import as_results
 from torch2xla.converters.spatial.windows import pad_axis
@@ -59,87 +57,53 @@ def _unsupported(ctx: Context, *args: Any, **kwargs: Any) -> str | None:
     return f"{given[0]} is not supported" if given else None
 
 
-def _masks(kernel: Kernel, named: Named, query: Array, key: Array) -> tuple[Array | None, bool]:
-    """An additive mask, or else whether the plain causal mask of a square applies."""
-    bias = named.get("attn_bias", named.get("bias"))
-    causal = bool(named.get("is_causal") or named.get("custom_mask_type"))
+def _band(kernel: Kernel, named: Named, queries: Any, keys: Any) -> Band | None:
     left, right = (named.get(f"window_size_{side}") for side in ("left", "right"))
     left, right = (None if size is None or size < 0 else size for size in (left, right))
-    shape = query.shape[2], key.shape[2]
-    if left is None and right is None and (not causal or (bias is None and shape[0] == shape[1])):
-        return bias, causal
-    ahead = lax.broadcasted_iota(np.int32, shape, 1) - lax.broadcasted_iota(np.int32, shape, 0)
-    if kernel.bottom_right or named.get("custom_mask_type") == _BOTTOM_RIGHT:
-        ahead -= cast(shape[1] - shape[0], np.int32)
-    right = 0 if causal else right
-    visible = (True if right is None else ahead <= right) & (
-        True if left is None else ahead >= -left
-    )
-    return jnp.where(visible, cast(0, query.dtype) if bias is None else bias, -np.inf), False
-
-
-def _dropout(ctx: Context, seed: Array, p: float, query: Array, key: Array) -> Array | None:
-    if not p:
+    if named.get("is_causal") or named.get("custom_mask_type"):
+        right = 0
+    if left is None and right is None:
         return None
-    rng = jax.random.key(seed.ravel()[0].astype(np.uint32))
-    keep = keep_mask(ctx, rng, (*query.shape[:3], key.shape[2]), p)
-    return cast(keep, widened(query.dtype)) * keep_scale(p)
+    is_aligned_last = kernel.bottom_right or named.get("custom_mask_type") == _BOTTOM_RIGHT
+    shift = keys - queries if is_aligned_last else 0
+    return Band(None if left is None else shift - left, None if right is None else shift + right)
 
 
-def _is_fused(ctx: Context, named: Named, query: Array, value: Array, mask: Array | None) -> bool:
-    fits = not named["dropout_p"] and cudnn.fits_kernel(query, value, mask is not None)
-    return fits and cudnn.has_kernel(ctx)
+def _attention(kernel: Kernel, ctx: Context, named: Named, seed: Array) -> Attention:
+    query, key, value = (kernel.to_heads_first(named[name]) for name in ("query", "key", "value"))
+    name = next((name for name in ("attn_bias", "bias") if named.get(name) is not None), None)
+    mask = None if name is None else Mask(ctx, name)
+    band = _band(kernel, named, query.shape[2], key.shape[2])
+    p = named["dropout_p"]
+    return Attention(ctx, query, key, value, named["scale"], mask, band, p, p and seed.ravel()[0])
 
 
 def forward(kernel: Kernel, ctx: Context, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     named = _named(ctx, args, kwargs)
-    query, key, value = map(kernel.to_heads_first, args[:3])
-    mask, causal = _masks(kernel, named, query, key)
-    seed_spec, p, scale = ctx.out[kernel.seed_result], named["dropout_p"], named["scale"]
+    seed_spec, p = ctx.out[kernel.seed_result], named["dropout_p"]
     seed = jax.random.bits(ctx.rng_key(), (), np.uint32) if p else jnp.zeros((), np.uint32)
-    logsumexp: Any
-    if _is_fused(ctx, named, query, value, mask):
-        out, logsumexp = cudnn.fused_attention(query, key, value, mask, causal, scale, True)
-    else:
-        dropout = _dropout(ctx, seed, p, query, key)
-        out, logsumexp = attend(ctx, query, key, value, mask, causal, scale, dropout)
+    out, logsumexp = _attention(kernel, ctx, named, seed).forward()
 
     # The efficient kernel pads its rows to a multiple of 32, and cuDNN adds a dimension.
     rows = ctx.out[1].shape
     results: list[Any] = [None] * len(ctx.out)
     results[0] = kernel.to_heads_first(out)
-    results[1] = pad_axis(logsumexp, 2, 0, rows[2] - query.shape[2], np.inf).reshape(rows)
+    results[1] = pad_axis(logsumexp, 2, 0, rows[2] - out.shape[2], np.inf).reshape(rows)
     results[kernel.seed_result] = jnp.broadcast_to(seed, seed_spec.shape)
     return as_results(ctx, results)
 
 
-def _summed_to(grad: Array, shape: tuple[Any, ...]) -> Array:
-    padded = (1,) * (grad.ndim - len(shape)) + shape
-    return grad.sum([axis for axis, size in enumerate(padded) if size == 1]).reshape(shape)
-
-
 def backward(kernel: Kernel, ctx: Context, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     named = _named(ctx, args, kwargs)
-    grad, query, key, value, out = map(kernel.to_heads_first, (*args[:4], named["out"]))
-    mask, causal = _masks(kernel, named, query, key)
-    scale, bias = named["scale"], named.get("attn_bias", named.get("bias"))
-    wants_bias = bias is not None and len(ctx.out) > 3 and ctx.out[3] is not None
-    if _is_fused(ctx, named, query, value, mask) and not wants_bias:
-        _, pull = jax.vjp(
-            lambda q, k, v: cudnn.fused_attention(q, k, v, mask, causal, scale, False)[0],
-            *(query, key, value),
-        )
-        return as_results(ctx, list(map(kernel.to_heads_first, pull(grad))))
-
-    logsumexp = named["logsumexp"]
-    logsumexp = logsumexp.reshape(logsumexp.shape[:3])[:, :, : query.shape[2]]
+    grad, out = map(kernel.to_heads_first, (args[0], named["out"]))
     seed: Any = named.get("philox_seed", named.get("rng_state"))
-    dropout = _dropout(ctx, seed, named["dropout_p"], query, key)
-    *grads, score_grad = attend_backward(
-        ctx, grad, query, key, value, out, logsumexp, mask, causal, scale, dropout
-    )
-    bias_grad = [_summed_to(score_grad, ctx.out[3].shape)] if wants_bias else []
-    return as_results(ctx, [*map(kernel.to_heads_first, grads), *bias_grad])
+    attention = _attention(kernel, ctx, named, seed)
+    bias = ctx.out[3] if attention.mask is not None and len(ctx.out) > 3 else None
+    attention = replace(attention, mask_needs_gradient=bias is not None)
+    logsumexp = named["logsumexp"]
+    logsumexp = logsumexp.reshape(logsumexp.shape[:3])[:, :, : out.shape[2]]
+    grads = attention.backward(grad, out, logsumexp, () if bias is None else bias.shape)
+    return as_results(ctx, [*map(kernel.to_heads_first, grads[:3]), *grads[3:]])
 
 
 _KERNELS = {

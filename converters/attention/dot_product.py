@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,11 +12,6 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.linalg.matmul import repays_widening
 from torch2xla.converters.nn.softmax import masked_exponentials, row_sum
-from torch2xla.converters.registry import aten, converter
-from torch2xla.converters.results import Results, as_results
-
-# Scores computed at once on the CPU: 8 MiB of float32.
-BLOCK_SCORES = 2**21
 
 
 def _contract(a: Array, a_axis: int, b: Array, b_axis: int) -> Array:
@@ -56,40 +48,6 @@ def _scores(
         rows, columns = (lax.broadcasted_iota(np.int32, shape[2:], axis) for axis in (0, 1))
         scores = jnp.where(rows >= columns, scores, -np.inf)
     return scores
-
-
-def _in_blocks(ctx: Context, fn: Callable[..., Any], key: Array, *arrays: Array | None) -> Any:
-    """`fn(key, query, ...)`, a few heads at a time if the scores would not fit a CPU's cache."""
-    query = arrays[0]
-    assert query is not None
-    sizes = (*query.shape[:3], key.shape[2])
-    if ctx.platform != "cpu" or ctx.target.sharded or not all(isinstance(n, int) for n in sizes):
-        return fn(key, *arrays)
-    batch, heads = key.shape[:2]
-    parts = math.ceil(math.prod(sizes) / BLOCK_SCORES)
-    batch_parts = next((n for n in range(max(parts, 1), batch) if batch % n == 0), batch)
-    wanted = math.ceil(parts / max(batch_parts, 1))
-    head_parts = next((n for n in range(max(wanted, 1), heads) if heads % n == 0), heads)
-    if parts <= 1 or batch_parts * head_parts == 1:
-        return fn(key, *arrays)
-
-    def block(x: Array | None, index: Array) -> Array | None:
-        if x is None:
-            return None
-        x = lax.expand_dims(x, range(4 - x.ndim))
-        for axis, count, place in ((0, batch_parts, index[0]), (1, head_parts, index[1])):
-            if x.shape[axis] > 1:
-                size = x.shape[axis] // count
-                x = lax.dynamic_slice_in_dim(x, place * size, size, axis)
-        return x
-
-    def joined(x: Array) -> Array:
-        x = x.reshape(batch_parts, head_parts, *x.shape[1:]).swapaxes(1, 2)
-        return x.reshape(batch, head_parts * x.shape[3], *x.shape[4:])
-
-    indices = np.array(list(np.ndindex(batch_parts, head_parts)), np.int32)
-    results = lax.map(lambda index: fn(*(block(x, index) for x in (key, *arrays))), indices)
-    return jax.tree.map(joined, results)
 
 
 def attend(
@@ -150,44 +108,3 @@ def attend_backward(
         _contract(_by_key_head(dropped, key), 2, grad_rows, 2),
         grad_scores,
     )
-
-
-@converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def cpu_attention(
-    ctx: Context,
-    query: Array,
-    key: Array,
-    value: Array,
-    dropout_p: float = 0.0,  # torch takes another path unless this is zero
-    is_causal: bool = False,
-    *,
-    attn_mask: Array | None = None,
-    scale: float | None = None,
-) -> Results:
-    def run(key: Array, query: Array, value: Array, mask: Array | None) -> Any:
-        return attend(ctx, query, key, value, mask, is_causal, scale)
-
-    return as_results(ctx, _in_blocks(ctx, run, key, query, value, attn_mask))
-
-
-@converter(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def cpu_attention_backward(
-    ctx: Context,
-    grad: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    out: Array,
-    logsumexp: Array,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Array | None = None,
-    scale: float | None = None,
-) -> Results:
-    def run(key: Array, query: Array, value: Array, grad: Array, out: Array, *rest: Any) -> Any:
-        sums, mask = rest[0][..., 0], rest[1]
-        return attend_backward(ctx, grad, query, key, value, out, sums, mask, is_causal, scale)[:3]
-
-    arrays = (query, value, grad, out, logsumexp[..., None], attn_mask)
-    return as_results(ctx, _in_blocks(ctx, run, key, *arrays))

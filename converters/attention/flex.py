@@ -6,7 +6,7 @@ As in eager, the mask function alone decides what is masked: the lists of blocks
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
+from torch2xla.converters.attention import forms
+from torch2xla.converters.attention.rows import Block, is_long, over_rows
 from torch2xla.converters.context import NO_FAILURE, Context
 from torch2xla.converters.dtypes import cast, jax_dtype, widen
 from torch2xla.converters.reductions.reduction import reduce_max
@@ -30,9 +32,15 @@ _LN2 = math.log(2)
 
 
 def _everywhere(
-    ctx: Context, body: fx.Graph, shape: Values, before: Values, after: Values, buffers: Values
+    ctx: Context,
+    body: fx.Graph,
+    scores: Array,
+    block: Block,
+    before: Values,
+    after: Values,
+    buffers: Values,
 ) -> tuple[Array, Array]:
-    """`body(*before, batch, head, query, key, *after, *buffers)[0]` at every position."""
+    """`body(*before, batch, head, query, key, *after, *buffers)[0]` and its failure, everywhere."""
     dtypes = [
         jax_dtype(spec_of(p).dtype) for p in placeholders(body)[: 4 + len(before) + len(after)]
     ]
@@ -45,8 +53,8 @@ def _everywhere(
     mapped = one
     for axis in reversed(range(4)):
         mapped = jax.vmap(mapped, (0, [0 if a == axis else None for a in range(4)], 0))
-    values, failures = mapped(before, [lax.iota(np.int32, size) for size in shape], after)
-    return values, failures.min(initial=NO_FAILURE)
+    batch, head, _, key = (lax.iota(np.int32, size) for size in scores.shape)
+    return mapped(before, [batch, head, block.positions, key], after)
 
 
 def _per_query_head(x: Array, query: Array) -> Array:
@@ -58,10 +66,10 @@ def _product(formula: str, a: Array, b: Array) -> Array:
     return jnp.einsum(formula, cast(a, b.dtype), b, preferred_element_type=widen(b).dtype)
 
 
-def _mask(ctx: Context, block_mask: Values, shape: Values, buffers: Values) -> Array:
-    mask, failure = _everywhere(ctx, block_mask[-1], shape, [], [], buffers)
-    ctx.report(failure)
-    return cast(mask, np.bool_)
+def _over_rows(ctx: Context, body: Callable[[Block], Any], query: Array) -> Any:
+    limit = forms.SCORE_ROWS if ctx.platform in forms.ACCELERATORS else None
+    with forms.scope(ctx, "blocks" if is_long(query.shape[2], limit) else "whole"):
+        return over_rows(body, query, limit)
 
 
 @converter(higher_order.flex_attention)
@@ -77,17 +85,24 @@ def flex_attention(
     score_buffers: Values = (),
     mask_buffers: Values = (),
 ) -> tuple[Array, ...]:
-    raw = _product("bhqd,bhkd->bhqk", query, _per_query_head(key, query)) * scale
-    scores, failure = _everywhere(ctx, score_mod, raw.shape, [raw], [], score_buffers)
-    ctx.report(failure)
-    mask = _mask(ctx, block_mask, raw.shape, mask_buffers)
-    scores = jnp.where(mask, cast(scores, raw.dtype), -np.inf)
-    top = lax.stop_gradient(reduce_max(scores, (3,)))
-    all_masked = top == -np.inf
-    weights = jnp.exp(scores - jnp.where(all_masked, 0, top)[..., None])
-    total = jnp.where(all_masked, 1, weights.sum(-1))
-    out = _product("bhqk,bhkd->bhqd", weights / total[..., None], _per_query_head(value, query))
-    return as_results(ctx, [out, (jnp.log(total) + top) / _LN2, top / _LN2])
+    keys, values = (_per_query_head(x, query) for x in (key, value))
+
+    def body(block: Block) -> tuple[Any, None]:
+        raw = _product("bhqd,bhkd->bhqk", block.of(query), keys) * scale
+        scores, failures = _everywhere(ctx, score_mod, raw, block, [raw], [], score_buffers)
+        mask, mask_failures = _everywhere(ctx, block_mask[-1], raw, block, [], [], mask_buffers)
+        scores = jnp.where(cast(mask, np.bool_), cast(scores, raw.dtype), -np.inf)
+        top = lax.stop_gradient(reduce_max(scores, (3,)))
+        all_masked = top == -np.inf
+        weights = jnp.exp(scores - jnp.where(all_masked, 0, top)[..., None])
+        total = jnp.where(all_masked, 1, weights.sum(-1))
+        out = _product("bhqk,bhkd->bhqd", weights / total[..., None], values)
+        failure = lax.min(failures, mask_failures).min(3, initial=NO_FAILURE)
+        return (out, (jnp.log(total) + top) / _LN2, top / _LN2, failure), None
+
+    (*results, failure), _ = _over_rows(ctx, body, query)
+    ctx.report(failure.min(initial=NO_FAILURE))
+    return as_results(ctx, results)
 
 
 @converter(higher_order.flex_attention_backward)
@@ -112,31 +127,40 @@ def flex_attention_backward(
     (keys, values), gather_heads = jax.vjp(
         lambda *pair: [_per_query_head(x, query) for x in pair], key, value
     )
-    raw = _product("bhqd,bhkd->bhqk", query, keys) * scale
-
-    def modified(learned: dict[int, Array]) -> Array:
-        buffers = [learned.get(i, buffer) for i, buffer in enumerate(score_buffers)]
-        return cast(_everywhere(ctx, score_mod, raw.shape, [raw], [], buffers)[0], raw.dtype)
-
-    scores, pull_buffers = jax.vjp(modified, {i: score_buffers[i] for i in wanted})
-    mask = _mask(ctx, block_mask, raw.shape, mask_buffers) & (logsumexp != -np.inf)[..., None]
-    weights = jnp.where(mask, jnp.exp(scores - logsumexp[..., None] * _LN2), 0)
     grad = jnp.zeros_like(out) if grad is None else grad
     shift = (widen(out) * widen(grad)).sum(-1)
     if logsumexp_grad is not None:
         shift -= logsumexp_grad / _LN2
-    score_grad = weights * (_product("bhqd,bhkd->bhqk", grad, values) - shift[..., None])
-    # torch's joint graph honours custom backward functions. But mapped over every position it
-    # would build a whole buffer's gradient at each, so those come from JAX.
-    raw_grad, _ = _everywhere(ctx, joint, raw.shape, [raw], [score_grad], score_buffers)
-    raw_grad = jnp.where(mask, widen(raw_grad) * scale, 0)
-    (buffer_grads,) = pull_buffers(cast(score_grad, raw.dtype))
-    per_head = (
-        _product("bhqk,bhqd->bhkd", raw_grad, query),
-        _product("bhqk,bhqd->bhkd", weights, grad),
-    )
+
+    def body(block: Block) -> tuple[Any, Any]:
+        queries, sums, grads = block.of(query), block.of(logsumexp)[..., None], block.of(grad)
+        raw = _product("bhqd,bhkd->bhqk", queries, keys) * scale
+
+        def modified(learned: dict[int, Array]) -> Array:
+            buffers = [learned.get(i, buffer) for i, buffer in enumerate(score_buffers)]
+            return cast(_everywhere(ctx, score_mod, raw, block, [raw], [], buffers)[0], raw.dtype)
+
+        scores, pull_buffers = jax.vjp(modified, {i: score_buffers[i] for i in wanted})
+        mask, _ = _everywhere(ctx, block_mask[-1], raw, block, [], [], mask_buffers)
+        mask = block.once(cast(mask, np.bool_) & (sums != -np.inf))
+        weights = jnp.where(mask, jnp.exp(scores - sums * _LN2), 0)
+        weight_grad = _product("bhqd,bhkd->bhqk", grads, values)
+        score_grad = weights * (weight_grad - block.of(shift)[..., None])
+        # torch's joint graph honours custom backward functions. But mapped over every position it
+        # would build a whole buffer's gradient at each, so those come from JAX.
+        raw_grad, _ = _everywhere(ctx, joint, raw, block, [raw], [score_grad], score_buffers)
+        raw_grad = jnp.where(mask, widen(raw_grad) * scale, 0)
+        (buffer_grads,) = pull_buffers(cast(score_grad, raw.dtype))
+        per_head = (
+            _product("bhqk,bhqd->bhkd", raw_grad, queries),
+            _product("bhqk,bhqd->bhkd", weights, grads),
+        )
+        return _product("bhqk,bhkd->bhqd", raw_grad, keys), (per_head, buffer_grads)
+
+    ctx.report(jnp.int32(NO_FAILURE))  # the forward has made these functions' checks
+    query_grad, (per_head, buffer_grads) = _over_rows(ctx, body, query)
     return (
-        cast(_product("bhqk,bhkd->bhqd", raw_grad, keys), query.dtype),
+        cast(query_grad, query.dtype),
         *gather_heads([cast(g, key.dtype) for g in per_head]),
         tuple(
             None if spec is None else cast(buffer_grads[i], spec.dtype)

@@ -15,12 +15,30 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import aten, converter
 
+# The golden ratio's fraction, which spreads consecutive positions far apart.
+_STRIDE = np.uint32(0x9E3779B9)
+
 
 def keep_mask(ctx: Context, key: Array, shape: Sequence[Any], p: float) -> Array:
     """True with probability 1 - p."""
     if p >= 1:
         return jnp.zeros(shape, bool)
-    return _random_words(ctx, key, shape) >= np.uint32(min(p * 2**32, 2**32 - 1))
+    return _random_words(ctx, key, shape) >= _threshold(p)
+
+
+def keep_mask_at(seed: Array, positions: Sequence[Array], p: float) -> Array:
+    """The same on a grid. An entry depends on its positions alone, and not on the grid's size."""
+    if p >= 1:
+        return jnp.zeros([len(along) for along in positions], bool)
+    words = _avalanche(seed.astype(np.uint32))
+    for along in positions:
+        words = words[..., None]
+        words = _avalanche(_avalanche(along.astype(np.uint32) * _STRIDE + words) ^ words)
+    return words >= _threshold(p)
+
+
+def _threshold(p: float) -> np.uint32:
+    return np.uint32(min(p * 2**32, 2**32 - 1))
 
 
 def _random_words(ctx: Context, key: Array, shape: Sequence[Any]) -> Array:
@@ -30,7 +48,7 @@ def _random_words(ctx: Context, key: Array, shape: Sequence[Any]) -> Array:
     # On the CPU Threefry costs more than the rest of a layer's elementwise work, and does not
     # fuse. Hashing each position with both halves of the key takes five multiplies, and does.
     first, second = jax.random.key_data(key)[:2]
-    words = lax.iota(np.uint32, size) * np.uint32(0x9E3779B9) + first
+    words = lax.iota(np.uint32, size) * _STRIDE + first
     return _avalanche(_avalanche(words) ^ second).reshape(shape)
 
 

@@ -2,15 +2,11 @@
 
 import math
 
-import jax
-import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.layers.parity import assert_parity, compiled, outputs_and_gradients, randn
-from torch2xla._compat import _jax
-from torch2xla.converters.attention import cudnn as cuda_fused_attention
 
 aten = torch.ops.aten
 
@@ -109,39 +105,6 @@ def test_backward_drops_what_forward_dropped(op):
     )
     assert 0.65 < (weights != 0).sum() / (plain(q, k, v, *settings) != 0).sum() < 0.85
     assert not torch.equal(fast(*(t.clone().requires_grad_() for t in (q, k, v))), weights)
-
-
-def test_fused_kernel_never_sees_a_row_it_would_turn_to_nan(monkeypatch):
-    calls = []
-
-    def kernel(q, k, v, bias, *, scale, mask_type, return_residual):
-        """Stands in for cuDNN, with its layout, and its base-two exponentials that overflow."""
-        calls.append(return_residual)
-        scores = (
-            jnp.einsum("btnh,bsnh->bnts", q, k, preferred_element_type="float32") * scale + bias
-        )
-        scores = scores * math.log2(math.e)
-        weights = jnp.exp2(scores - scores.max(-1, keepdims=True))
-        out = jnp.einsum("bnts,bsnh->btnh", weights / weights.sum(-1, keepdims=True), v)
-        out = out.astype(q.dtype)
-        return (out, jax.nn.logsumexp(scores * math.log(2), -1)) if return_residual else out
-
-    monkeypatch.setattr(cuda_fused_attention, "has_kernel", lambda ctx: True)
-    monkeypatch.setattr(_jax.cudnn, "dot_product_attention", kernel)
-    bias = bias_with_empty_row(4, 6, torch.bfloat16)
-    bias[1, :, 2] = torch.finfo(torch.bfloat16).min
-    # The row with the lowest finite bias is padding, whose gradient no loss would ask for.
-    real = (bias.amax(-1, keepdim=True) != bias[1, 0, 2, 0]).bfloat16()
-
-    def both(attention, *args):
-        out = attention(*args, bias)
-        return out.detach(), out * real
-
-    args = inputs(4, 6, dtype=torch.bfloat16)
-    assert_parity(
-        lambda *a: both(cudnn, *a), *args, reference=lambda *a: both(plain, *a), tolerance=2**-7
-    )
-    assert calls == [True, False]
 
 
 @pytest.mark.parametrize("training", [False, True])

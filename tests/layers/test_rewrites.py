@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import assert_matches_eager, compile_strict, on_xla
-from torch2xla.converters.attention import dot_product as attention
+from torch2xla.converters.attention import cpu as attention
 
 
 def randn(*shape):

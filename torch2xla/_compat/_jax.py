@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import config, source_info_util
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src import config, hardware_utils, source_info_util, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.xla_bridge import backends_are_initialized as has_started
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 from jaxlib import _jax as native
 
-# The public form of cuDNN's attention rounds the log-sum-exp to 16 bits.
-__all__ = ["cudnn", "has_started"]
+__all__ = ["has_started"]
 
 # Unlike jax.dlpack.from_dlpack, these keep 64-bit dtypes whatever the user's settings, and take
 # 7 microseconds in place of 110.
@@ -25,6 +25,27 @@ to_dlpack_capsule = native.buffer_to_dlpack_managed_tensor
 
 def from_dlpack_capsule(capsule: Any, device: jax.Device, stream: int | None) -> jax.Array:
     return native.dlpack_managed_tensor_to_buffer(capsule, device, stream, False)
+
+
+has_nvidia_gpu = hardware_utils.has_visible_nvidia_gpu
+
+
+def is_compile_only(device: jax.Device) -> bool:
+    return isinstance(device.client, native.CompileOnlyPyClient)
+
+
+def register_cuda_plugin() -> None:
+    """Also if JAX has started, and dropped the plugin because it found no card."""
+    xla_bridge._discover_and_register_pjrt_plugins()
+    if "cuda" in xla_bridge._topology_factories:
+        return
+    plugins = pkgutil.iter_modules(importlib.import_module("jax_plugins").__path__)
+    names = [plugin.name for plugin in plugins if plugin.name.startswith("xla_cuda")]
+    if not names:
+        raise ImportError("no package provides jax_plugins.xla_cuda13 or xla_cuda12")
+    importlib.import_module(f"jax_plugins.{max(names)}").initialize()
+    for callback in xla_bridge._plugin_callbacks:
+        callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+import re
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
+from torch2xla._compat import _jax
 from torch2xla.converters import Target
 from torch2xla.options import Options
 from torch2xla.runtime.devices.discovery import CPU, jax_device, local_devices, platform_of
@@ -29,6 +31,20 @@ class Placement:
     @cached_property
     def spans_processes(self) -> bool:
         return len({device.process_index for device in self.devices}) > 1
+
+    @cached_property
+    def is_absent(self) -> bool:
+        """Whether the devices can only be compiled for."""
+        return _jax.is_compile_only(self.devices[0])
+
+    @cached_property
+    def target(self) -> Target:
+        """Of an accelerator, before torch's settings."""
+        target = _target_of(self.devices[0])
+        if self.rules is None or len(self.devices) == 1:
+            return target
+        mesh = tuple(self.rules.mesh.shape.items())
+        return replace(target, sharded=True, mesh=mesh, batch_axes=self.rules.data_axes)
 
     def sharding(self, axes: Any = ()) -> Sharding:
         """By default, a whole copy on each device."""
@@ -60,7 +76,21 @@ def target_for(home: torch.device, placement: Placement | None = None) -> Target
         return _CPU_TARGETS[sharded]
     matmul = _precision(torch.backends.cuda.matmul.fp32_precision)
     conv = _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    return Target(platform, matmul, conv if platform == "cuda" else matmul, sharded)
+    target = placement.target if placement else _target_of(jax_device(home))
+    return _with_precision(target, matmul, conv if platform == "cuda" else matmul)
+
+
+@cache
+def _target_of(device: jax.Device) -> Target:
+    platform = platform_of(device)
+    name = getattr(device, "compute_capability", "") if platform == "cuda" else device.device_kind
+    number = re.search(r"\d+", name)  # "9.0", or "TPU v5 lite"
+    return Target(platform, generation=int(number[0]) if number else 1)
+
+
+@cache
+def _with_precision(target: Target, matmul: str, conv: str) -> Target:
+    return replace(target, matmul_precision=matmul, conv_precision=conv)
 
 
 def _precision(setting: str) -> str:

@@ -1,0 +1,155 @@
+"""Attention whose memory grows with the length, by a fused kernel or in blocks of rows."""
+
+from __future__ import annotations
+
+import zlib
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch2xla.converters.attention import cudnn, pallas
+from torch2xla.converters.attention.dot_product import attend, attend_backward
+from torch2xla.converters.attention.masks import Mask
+from torch2xla.converters.attention.mesh import on_each_device
+from torch2xla.converters.attention.rows import Block, is_long, over_rows
+from torch2xla.converters.context import Context
+from torch2xla.converters.dtypes import cast, widened
+from torch2xla.converters.nn.dropout import keep_mask_at, keep_scale
+
+# The query rows for which scores are held at once, and those for which cuDNN gets a bias.
+SCORE_ROWS, BIAS_ROWS = 512, 1024
+# Names each attention in profiles and plans, before its form and a number.
+SCOPE = "attention_as_"
+ACCELERATORS = ("cuda", "tpu")
+
+
+def scope(ctx: Context, form: str) -> AbstractContextManager[Any]:
+    return jax.named_scope(f"{SCOPE}{form}_{zlib.crc32(ctx.node.name.encode())}")
+
+
+class Band(NamedTuple):
+    """A query sees the keys from `low` to `high` places after its own. None is no limit."""
+
+    low: Any = None
+    high: Any = None
+
+
+CAUSAL = Band(None, 0)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Over (batch, head, position, feature) arrays."""
+
+    ctx: Context
+    query: Array
+    key: Array
+    value: Array
+    scale: float | None
+    mask: Mask | None = None
+    band: Band | None = None
+    dropout: float = 0.0
+    seed: Any = None
+    mask_needs_gradient: bool = False
+
+    def forward(self) -> tuple[Array, Array]:
+        """The output, and each row's log-sum-exp."""
+
+        def body(block: Block) -> tuple[Any, None]:
+            operands = (block.of(self.query), self.key, self.value, self._bias(block))
+            if self._kernel is not None:
+                return self._run(self._kernel.forward, *operands), None
+            out, sums = attend(self.ctx, *operands, False, self.scale, self._kept(block))
+            return (cast(out, self.query.dtype), sums), None
+
+        with self._scope():
+            return over_rows(body, self.query, self._limit)[0]
+
+    def backward(self, grad: Array, out: Array, logsumexp: Array, mask_shape: Any = ()) -> Any:
+        """The gradients of the query, key and value, and of a mask of that shape if wanted."""
+        shape = (1,) * (4 - len(mask_shape)) + tuple(mask_shape)
+        summed = [axis for axis, size in enumerate(shape) if size == 1]
+
+        def body(block: Block) -> tuple[Any, Any]:
+            operands = (block.once(block.of(grad)), block.of(self.query), self.key, self.value)
+            saved = (block.of(out), block.of(logsumexp), self._bias(block))
+            if self._kernel is not None:
+                grads = self._run(self._kernel.backward, *operands, *saved)
+            else:
+                kept = self._kept(block)
+                grads = attend_backward(self.ctx, *operands, *saved, False, self.scale, kept)
+            rows = [cast(grads[0], self.query.dtype)]
+            if self.mask_needs_gradient:
+                rows.append(grads[3].sum([axis for axis in summed if axis != 2], keepdims=True))
+            return rows, grads[1:3]
+
+        with self._scope():
+            rows, totals = over_rows(body, self.query, self._limit)
+        mask_grad = [x.sum(summed).reshape(mask_shape) for x in rows[1:]]
+        return rows[0], *totals, *mask_grad
+
+    @cached_property
+    def _is_causal(self) -> bool:
+        """Whether the lower triangle of a square is all the mask there is."""
+        is_square = self.query.shape[2] == self.key.shape[2]
+        return self.mask is None and self.band == CAUSAL and is_square
+
+    @cached_property
+    def _needs_bias(self) -> bool:
+        return not self._is_causal and (self.mask is not None or self.band is not None)
+
+    @cached_property
+    def _kernel(self) -> Any:
+        # cuDNN's dropout has its seed compiled in, and would drop the same weights at each call.
+        if self.dropout or self.mask_needs_gradient:
+            return None
+        operands = (self.ctx, self.query, self.value, self._needs_bias)
+        return next((kernel for kernel in (cudnn, pallas) if kernel.takes(*operands)), None)
+
+    @property
+    def _limit(self) -> int | None:
+        if self._kernel is None:
+            return SCORE_ROWS
+        return BIAS_ROWS if self._needs_bias else None
+
+    def _run(self, half: Any, *arrays: Array | None) -> Any:
+        scale = self.query.shape[3] ** -0.5 if self.scale is None else self.scale
+        call = partial(half, self.ctx, causal=self._is_causal, scale=float(scale))
+        return on_each_device(self.ctx.target, call, self.key, arrays)
+
+    def _scope(self) -> AbstractContextManager[Any]:
+        is_looped = is_long(self.query.shape[2], self._limit)
+        if self._kernel is None:
+            form = "blocks" if is_looped else "whole"
+        else:
+            form = self._kernel.NAME + "_in_blocks" * is_looped
+        return scope(self.ctx, form)
+
+    def _bias(self, block: Block) -> Array | None:
+        """The mask and the band as one additive mask, unless a kernel applies them itself."""
+        if self._kernel is not None and not self._needs_bias:
+            return None
+        bias, zero = self.mask and self.mask.rows(block), cast(0, self.query.dtype)
+        if bias is not None and bias.dtype == np.bool_:
+            bias = jnp.where(bias, zero, -np.inf)
+        if self.band is None:
+            return bias
+        ahead = lax.iota(np.int32, self.key.shape[2]) - block.positions[None, None, :, None]
+        low, high = (None if end is None else cast(end, np.int32) for end in self.band)
+        visible = (True if high is None else ahead <= high) & (low is None or ahead >= low)
+        return jnp.where(visible, zero if bias is None else bias, -np.inf)
+
+    def _kept(self, block: Block) -> Array | None:
+        """What dropout multiplies the weights by."""
+        if not self.dropout:
+            return None
+        sizes = (*self.query.shape[:2], self.key.shape[2])
+        batch, head, column = (lax.iota(np.int32, size) for size in sizes)
+        keep = keep_mask_at(self.seed, (batch, head, block.positions, column), self.dropout)
+        return cast(keep, widened(self.query.dtype)) * keep_scale(self.dropout)
