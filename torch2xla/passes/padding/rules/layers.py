@@ -19,9 +19,6 @@ from torch2xla.passes.padding.site import NoRule, Site, rule
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
 """)
 def attention(site: Site) -> Any:
-    # The backward pass redraws a dropout mask, which depends on the shape.
-    if site.fixed("dropout_p"):
-        raise NoRule
     query, key, value = site["query"], site["key"], site["value"]
     name = next((n for n in ("attn_mask", "attn_bias") if n in site.args), None)
     mask, grad, sums = name and site[name], site["grad_out"] or site["grad_out_"], site["logsumexp"]
@@ -34,6 +31,8 @@ def attention(site: Site) -> Any:
     def places(values: Sequence[Value | None], dim: int) -> list[Any]:
         return [(x, dim) for x in values]
 
+    if site.fixed("dropout_p"):  # the backward pass redraws the mask, by position
+        query.plain([0, 1])
     batch = site.match(*places([*rows, sums, key, value], 0), (mask, -4))
     shares_heads = query.shape[1] != key.shape[1]
     heads = site.match(
