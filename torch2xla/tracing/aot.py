@@ -33,7 +33,7 @@ def to_aten(
     weights: Collection[int] = (),
 ) -> Callable[..., Any]:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
-    keep_ops_whole(module)
+    keep_ops_whole(module, options)
     tracer = _Tracer(build, weights)
     if (
         any(type(value) not in _PLAIN_TYPES for value in inputs)

@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from torch2xla._compat._torch import IS_BEFORE_2_14, no_python_dispatcher, pytree
-from torch2xla.tracing import recurrent
+from torch2xla.options import Options
+from torch2xla.tracing import attention, recurrent
 
 
 def _is_symbolic(arguments: Any) -> bool:
@@ -57,13 +58,14 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def keep_ops_whole(module: fx.GraphModule) -> None:
+def keep_ops_whole(module: fx.GraphModule, options: Options | None = None) -> None:
     """Edits a graph from Dynamo, before it is traced to aten ops."""
+    replacements = {**REPLACEMENTS, **(attention.replacements(options) if options else {})}
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             calls = [n for n in part.graph.nodes if n.op == "call_function"]
-            replaced = [n for n in calls if any(n.target is fn for fn in REPLACEMENTS)]
+            replaced = [n for n in calls if any(n.target is fn for fn in replacements)]
             for node in replaced:
-                node.target = REPLACEMENTS[node.target]
+                node.target = replacements[node.target]
             if replaced:
                 part.recompile()

@@ -118,7 +118,7 @@ def _backend(
             raise CannotFuse(f"it reads a {type(value).__name__}, which is a tensor subclass")
     if any(map(_has_sparse_gradient, module.graph.nodes)):
         raise CannotFuse("an embedding has sparse gradients")
-    keep_ops_whole(module)
+    keep_ops_whole(module, options)
     fake_mode, fakes = training.backend_fakes(examples)
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
