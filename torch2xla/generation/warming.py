@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -29,6 +30,17 @@ _LENGTH_SETTINGS = ("max_length", "max_new_tokens", "min_length")
 
 # During a rehearsal, the least capacity of its cache.
 _rehearsed_capacity: ContextVar[int] = ContextVar("rehearsed_capacity", default=0)
+_WHOLE_LENGTH = -1
+
+
+@contextmanager
+def at_full_length() -> Iterator[None]:
+    """Makes `generate` reach its decode step, with the cache that its last token would have."""
+    token = _rehearsed_capacity.set(_WHOLE_LENGTH)
+    try:
+        yield
+    finally:
+        _rehearsed_capacity.reset(token)
 
 
 class Kind(NamedTuple):
@@ -61,7 +73,8 @@ class History:
         """Before a search. In a rehearsal, this instead makes the search reach its decode step."""
         cache: FixedCache = kwargs[CACHE]
         if capacity := _rehearsed_capacity.get():
-            cache.least_capacity = capacity
+            whole = kwargs["generation_config"].max_length - 1
+            cache.least_capacity = whole if capacity == _WHOLE_LENGTH else capacity
             kwargs["stopping_criteria"] = StoppingCriteriaList(
                 map(_unreachable, kwargs["stopping_criteria"])
             )
