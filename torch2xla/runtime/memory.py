@@ -13,6 +13,7 @@
 from __future__ import annotations
 
 import atexit
+import mmap
 import sys
 import threading
 import time
@@ -25,11 +26,16 @@ from jax import Array
 
 from torch2xla._compat import _jax, _torch
 from torch2xla.converters.dtypes import JAX_DTYPES
+from torch2xla.graph.spec import TensorSpec
 from torch2xla.runtime.devices import jax_settings
 from torch2xla.runtime.devices.discovery import CPU, jax_device
 
 # XLA's CPU client shares only buffers with this alignment. Its CUDA kernels assume 16 bytes.
 ALIGNMENT = 64
+# A smaller tensor is not worth a mapping of its own.
+HOLLOW_BYTES = 2**20
+# Linux then grants more than it has. Python names the flag from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 # Attributes of a storage's Python object, which torch keeps for as long as the storage lives.
 _OLD_MEMORY = "_torch2xla_old_memory"
@@ -88,6 +94,18 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     if device == CPU:
         return _torch.from_dlpack_capsule(_jax.to_dlpack_capsule(array))
     return torch.from_dlpack(array)  # torch's current stream waits, and the host does not
+
+
+def hollow(spec: TensorSpec) -> torch.Tensor:
+    """Zeros on the CPU that take no memory until they are written."""
+    size = spec.empty("meta").untyped_storage().nbytes() + spec.offset * spec.dtype.itemsize
+    if size < HOLLOW_BYTES:
+        raw = torch.zeros(size, dtype=torch.uint8, device=CPU)
+    else:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        raw = torch.frombuffer(pages, dtype=torch.uint8)
+    setattr(storage := raw.untyped_storage(), _OLD_MEMORY, None)  # so that it is never moved
+    return raw.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, spec.shape, spec.stride)
 
 
 def realign(tensor: Any) -> None:
