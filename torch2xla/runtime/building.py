@@ -42,6 +42,7 @@ from torch2xla.runtime.crossing.shared import SharedCrossing
 from torch2xla.runtime.devices.discovery import CPU
 from torch2xla.runtime.devices.placement import Placement
 from torch2xla.runtime.executable import Executable, Job, compile_function, compiling, load_function
+from torch2xla.runtime.planning import PlannedProgram
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.signature import Signature
 from torch2xla.waiting import waiting
@@ -192,6 +193,8 @@ class Builder:
         if shardings is None:
             copied = public if self.contract.resizable_results else ()
             return Program(executable, SharedCrossing(executable, signature, copied))
+        if shardings.placement.is_absent:
+            return PlannedProgram(executable, signature)
         kept = {i for i in range(len(signature.results)) if i not in public}
         is_read = self.options.verify  # which reads everything in PyTorch
         return Program(executable, RemoteCrossing(signature, shardings, None if is_read else kept))
