@@ -10,7 +10,7 @@ from torch2xla import versions
 if TYPE_CHECKING:
     from torch2xla.converters import register_converter
     from torch2xla.counters import stats
-    from torch2xla.diagnostics import explain
+    from torch2xla.diagnostics import explain, plan
     from torch2xla.errors import Error, FallbackWarning
     from torch2xla.interop import export, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
@@ -25,6 +25,7 @@ __all__ = [
     "export",
     "from_flax",
     "from_jax",
+    "plan",
     "register_converter",
     "stats",
     "sync",
@@ -41,7 +42,7 @@ _HOMES = {
     **dict.fromkeys(("Error", "FallbackWarning"), "errors"),
     "register_converter": "converters",
     "stats": "counters",
-    "explain": "diagnostics",
+    **dict.fromkeys(("explain", "plan"), "diagnostics"),
     **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
     **dict.fromkeys(("unwrap", "wrap"), "module"),
     "sync": "runtime.sync",

@@ -24,6 +24,7 @@ SIGNATURES = {
     "from_flax": "(nnx_module)",
     "register_converter": "(op)",
     "explain": "(model_or_fn, args, kwargs=None, **options)",
+    "plan": "(target, args, kwargs=None, gpu='h100', count=1, **options)",
     "stats": "()",
 }
 

@@ -1,4 +1,4 @@
-"""The model that `torch2xla check` runs, and made-up inputs for it."""
+"""The models that `torch2xla check` and `plan` take, and made-up inputs for them."""
 
 from __future__ import annotations
 
@@ -53,6 +53,38 @@ def built_in() -> tuple[nn.Module, Inputs]:
 
 
 def from_hugging_face(name: str) -> tuple[nn.Module, Inputs]:
+    model = _loaded(name, lambda kind, _: kind.from_pretrained(name, dtype=torch.float32))
+    return model, _accepted_inputs(model)
+
+
+def without_weights(name: str, dtype: torch.dtype) -> Any:
+    """On the meta device. Only the config is read."""
+
+    def build(kind: Any, config: Any) -> Any:
+        with torch.device("meta"):
+            return getattr(kind, "from_config", kind)(config).to(dtype)
+
+    return _loaded(name, build)
+
+
+def main_inputs(model: Any) -> Inputs:
+    """For a model that cannot run, and so cannot say what else it needs."""
+    if model.main_input_name not in _MAKERS:
+        raise Error(
+            f"Could not make up {model.main_input_name} for {type(model).__name__}.\n"
+            "Pass real inputs to torch2xla.plan(model, args, kwargs)."
+        )
+    return {model.main_input_name: _MAKERS[model.main_input_name](model), **_decoder_inputs(model)}
+
+
+def _decoder_inputs(model: Any) -> Inputs:
+    parameters = inspect.signature(model.forward).parameters
+    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
+        return {"decoder_input_ids": _tokens(model.config.get_text_config(decoder=True))}
+    return {}
+
+
+def _loaded(name: str, build: Callable[[Any, Any], Any]) -> Any:
     try:
         import transformers
     except ImportError:
@@ -62,11 +94,10 @@ def from_hugging_face(name: str) -> tuple[nn.Module, Inputs]:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = (config.architectures or ["AutoModel"])[0]
         kind = getattr(transformers, saved_as, transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=torch.float32).eval()
+        return build(kind, config).eval()
     except (OSError, ValueError, ImportError) as error:
         remedy = "Pass a name on the Hugging Face Hub, or a folder written by save_pretrained."
         raise Error(f"Could not load {name}: {_first_line(error)}\n{remedy}") from error
-    return model, _accepted_inputs(model)
 
 
 def _accepted_inputs(model: Any) -> Inputs:
@@ -74,9 +105,7 @@ def _accepted_inputs(model: Any) -> Inputs:
     parameters = inspect.signature(model.forward).parameters
     kinds = [kind for kind in _MAKERS if kind in parameters]
     kinds.sort(key=lambda kind: kind != model.main_input_name)
-    inputs, problem = {}, f"it takes none of {', '.join(_MAKERS)}"
-    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
-        inputs["decoder_input_ids"] = _tokens(model.config.get_text_config(decoder=True))
+    inputs, problem = _decoder_inputs(model), f"it takes none of {', '.join(_MAKERS)}"
     for kind in kinds:
         try:
             inputs = {kind: _MAKERS[kind](model), **inputs}

@@ -27,9 +27,9 @@ class ProgramReport:
     def lines(self) -> Iterator[str]:
         yield f"  {self.direction} program for {_some(self.shapes) or 'no inputs'}"
         yield (
-            f"    compiled in {self.compile_seconds:.2f} s; {_amount(self.flops, 'FLOP')}; "
-            f"memory: {_amount(self.argument_bytes, 'B')} in, "
-            f"{_amount(self.output_bytes, 'B')} out, {_amount(self.temporary_bytes, 'B')} temporary"
+            f"    compiled in {self.compile_seconds:.2f} s; {amount(self.flops, 'FLOP')}; "
+            f"memory: {amount(self.argument_bytes, 'B')} in, "
+            f"{amount(self.output_bytes, 'B')} out, {amount(self.temporary_bytes, 'B')} temporary"
         )
         yield from (f"    {line}" for line in (self.stablehlo or "").splitlines())
 
@@ -87,7 +87,7 @@ class Report:
         yield ", ".join(f"{len(v)} {noun}{'s' * (len(v) != 1)}" for noun, v in counts.items()) + "."
         yield (
             f"The first call took {self.total_seconds:.2f} s, of which XLA compiled for "
-            f"{self.compile_seconds:.2f} s. The programs do {_amount(self.flops, 'FLOP')}."
+            f"{self.compile_seconds:.2f} s. The programs do {amount(self.flops, 'FLOP')}."
         )
         if not programs:
             yield "Nothing ran on XLA."
@@ -121,7 +121,7 @@ def _some(items: list[str]) -> str:
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
 
-def _amount(value: float | None, unit: str) -> str:
+def amount(value: float | None, unit: str) -> str:
     if value is None:
         return f"unknown {unit}"
     power = min((len(str(int(value))) - 1) // 3, 4)

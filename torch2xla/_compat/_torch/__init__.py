@@ -58,6 +58,7 @@ from_dlpack_capsule = torch._C._from_dlpack
 to_dlpack_capsule = torch._C._to_dlpack
 assert_on_device = torch._assert_async
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes = _python_dispatch._disable_current_modes
 transforms_active = torch._C._are_functorch_transforms_active
 no_autocast = torch._C._DisableAutocast
@@ -178,6 +179,11 @@ def times_compiled(is_counted: Callable[[Mapping[str, Any]], bool]) -> int:
 
 def compiled_count() -> int:
     return len(cached_backends)
+
+
+def relist_rnn_weights(module: torch.nn.RNNBase) -> None:
+    """It keeps a list of its parameters, which goes stale when they are replaced."""
+    module._init_flat_weights()
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

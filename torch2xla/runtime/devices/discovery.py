@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import jax
 import torch
 
 from torch2xla import _environment
+from torch2xla._compat import _jax
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.runtime.devices import forks
 
 CPU = torch.device("cpu")
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+# JAX refuses to start if both are set.
+_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# What XLA's pool may grow to. The rest is for CUDA's context, its libraries and NCCL.
+POOL_SHARE = 0.95
 
 
 def home_device(specs: Iterable[TensorSpec]) -> torch.device:
@@ -23,11 +29,25 @@ def home_device(specs: Iterable[TensorSpec]) -> torch.device:
     return next((spec.device for spec in specs if spec.device.type == "cuda"), CPU)
 
 
+@contextmanager
+def starting_jax() -> Iterator[None]:
+    """The settings that JAX reads once, as it loads its plugins. The user's own come first."""
+    forks.refuse_in_forked_child("run XLA")
+    # By default JAX takes 75% of each card from torch at once, and can never have more.
+    wanted = {PREALLOCATE: "false"}
+    if PREALLOCATE not in os.environ and not any(map(os.environ.get, _SHARE_NAMES)):
+        wanted[_SHARE_NAMES[0]] = str(POOL_SHARE)
+    if not _jax.has_nvidia_gpu():  # the check would fail, and keep the compiler from loading
+        wanted["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+    with ExitStack() as stack:
+        for name, value in wanted.items():
+            stack.enter_context(_environment.variable(name, os.environ.get(name, value)))
+        yield
+
+
 def local_devices(platform: str) -> list[jax.Device]:
     """This process's devices of a platform. Having none is an error."""
-    forks.refuse_in_forked_child("run XLA")
-    # JAX reads this once, as it starts, and by default takes 75% of each card from torch.
-    with _environment.variable(PREALLOCATE, os.environ.get(PREALLOCATE, "false")):
+    with starting_jax():
         try:
             return jax.local_devices(backend=platform)
         except RuntimeError as error:
