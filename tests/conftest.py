@@ -5,6 +5,8 @@ import os
 os.environ["XLA_FLAGS"] = (
     os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
 )
+# With no card, JAX's CUDA plugin would fail that check, and log it.
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 # So that junk which reached a result would show.
 os.environ["TORCH2XLA_POISON_PADDING"] = "1"
 

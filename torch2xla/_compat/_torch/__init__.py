@@ -181,6 +181,11 @@ def compiled_count() -> int:
     return len(cached_backends)
 
 
+def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Those that `mark_dynamic` and its kin leave for Dynamo."""
+    vars(target).update({k: v for k, v in vars(source).items() if k.startswith("_dynamo_")})
+
+
 def relist_rnn_weights(module: torch.nn.RNNBase) -> None:
     """It keeps a list of its parameters, which goes stale when they are replaced."""
     module._init_flat_weights()

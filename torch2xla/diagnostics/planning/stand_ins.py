@@ -49,6 +49,7 @@ class StandIns:
                 made = _hollow(tensor) if is_blank else tensor.detach().to(CPU, copy=True)
                 if isinstance(tensor, nn.Parameter):
                     made = nn.Parameter(made, False)
+            _torch.copy_size_marks(tensor, made)
             self._made[id(tensor)] = tensor, made.requires_grad_(tensor.requires_grad)
         return self._made[id(tensor)][1]
 
