@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
-from torch2xla.converters.registry import converter
+from torch2xla.converters.registry import OpName, converter
 from torch2xla.graph import ops
 
 
@@ -19,3 +19,8 @@ def as_result(ctx: Context, value: Array | None) -> Array | None:
         # A kernel and its decomposition may differ over an output that was not asked for.
         return jnp.zeros(ctx.out.shape, ctx.out.dtype)
     return cast(value, ctx.out.dtype)
+
+
+@converter(OpName("torch2xla").after.default)
+def after(ctx: Context, x: Array, earlier: Array) -> Array:
+    return lax.optimization_barrier((x, earlier))[0]

@@ -14,14 +14,14 @@ from torch2xla.graph.ops import is_getitem
 
 aten = torch.ops.aten
 
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def save_random_draws(joint: fx.GraphModule) -> None:
     """Edits a joint forward and backward graph, before it is partitioned."""
     for node in list(joint.graph.nodes):
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if not is_random or node.meta.get("recompute") not in _RECOMPUTED:
+        if not is_random or node.meta.get("recompute") not in RECOMPUTED:
             continue
         if node.target is aten.native_dropout.default:
             _recompute_from_mask(node)

@@ -28,6 +28,7 @@ from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
 from torch2xla.tracing.functional import trace_functional
+from torch2xla.tracing.recomputing import recompute_checkpointed
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
@@ -150,6 +151,7 @@ def _differentiate(
         stamp_out(joint)
         joint.graph.eliminate_dead_code()
         training.floats_to_tensors(joint, fake_mode)
+        recompute_checkpointed(joint, len(differentiated))
 
     with training.with_constants(fake_mode), torch.enable_grad():
         graph = trace_functional(forward_and_backward, fakes, complete)

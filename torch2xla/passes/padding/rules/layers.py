@@ -119,6 +119,12 @@ def batch_norm(site: Site) -> Any:
     return site.call(layout, *[[channels]] * 4)
 
 
+@rule("torch2xla::after")
+def after(site: Site) -> Any:
+    site["earlier"].free()
+    return site.call(site["x"].free())
+
+
 @rule("torch2xla::rnn_layer torch2xla::rnn_layer_backward")
 def recurrent_layer(site: Site) -> Any:
     x, state = site["x"], site["state"]
