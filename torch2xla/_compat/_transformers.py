@@ -14,6 +14,8 @@ CACHE = ALL_CACHE_NAMES[0]
 # The methods of GenerationMixin that a wrapper replaces.
 SAMPLE, BEAM_SEARCH, ASSISTED_SEARCH = "_sample", "_beam_search", "_assisted_decoding"
 RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
+if not hasattr(GenerationMixin, RUN_ENCODER):  # as in transformers 5.17
+    RUN_ENCODER = "_prepare_encoder_decoder_kwargs_for_generation"
 
 
 def is_stock(model: Any, method: str) -> bool:
