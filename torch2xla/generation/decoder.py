@@ -31,7 +31,7 @@ class Decoder:
         self._steps_keep_shape = _transformers.has_stock_steps(model)
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0
-        self._is_placed = declaring.placement_of(model.parameters(), programs.options) is not None
+        self.is_placed = declaring.placement_of(model.parameters(), programs.options) is not None
 
     def __call__(self, cache: FixedCache, inputs: dict[str, Any]) -> Any:
         names, past = self.names, cache.length
@@ -85,7 +85,7 @@ class Decoder:
         encoded = {} if cache.cross is None else self._padded_encoder_inputs(cache, inputs)
         own = {name: value for name, value in inputs.items() if name not in encoded}
         inputs = {**buckets.with_rows(own, batch, cache.padded_rows), **encoded}
-        if self._is_placed:
+        if self.is_placed:
             cache.keep_on_device()
         return dict(sorted(inputs.items()))  # Dynamo guards on the order
 

@@ -22,6 +22,8 @@ from torch2xla.generation.steps import CACHE, decode_step
 MAX_STEPS = 64
 # Sampling draws a number for every token of the vocabulary, for all of a run's steps beforehand.
 MAX_NOISE = 2**20
+# Off the CPU, each return to Python leaves the device idle.
+MAX_NOISE_ON_DEVICE = 2**24
 
 # These add only position ids, which count up as the loop's do.
 _PLAIN_INPUT_PREPARERS = ("WhisperForConditionalGeneration.prepare_inputs_for_generation",)
@@ -93,7 +95,9 @@ class _Loop:
         cache.reserve(cache.length + 1)
         size = MAX_STEPS
         if self.samples:
-            size = max(1, min(size, MAX_NOISE // (batch * self.vocabulary)))
+            is_on_cpu = sequences.is_cpu and not self.decoder.is_placed
+            most = MAX_NOISE if is_on_cpu else MAX_NOISE_ON_DEVICE
+            size = max(1, min(size, most // (batch * self.vocabulary)))
         steps = min(size, self.max_length - sequences.shape[1], cache.capacity - cache.length)
         token = sequences.new_empty(batch, 1).copy_(sequences[:, -1:])
         inputs = self._inputs(token[:rows])
