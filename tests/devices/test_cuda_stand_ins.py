@@ -1,15 +1,21 @@
 """Behaviour that only XLA's CUDA client has, acted out on the CPU. tests/gpu has the real thing."""
 
 import ctypes
+import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from jaxlib import xla_client
 from torch.testing import assert_close
 
+import torch2xla
 from tests.helpers import compile_strict, on_xla
 from torch2xla.runtime import building, memory
+from torch2xla.runtime.crossing.shared import SharedCrossing
+from torch2xla.runtime.devices import discovery, streams
 
 aten = torch.ops.aten
 
@@ -58,3 +64,46 @@ def test_a_backward_that_redraws_our_dropout_mask_never_runs_in_torch(new_shapes
             first = run(*args)
             assert first.shape == x.shape and torch.equal(run(*args), first)
     assert grown.xla_calls == 6
+
+
+def test_a_launch_that_fails_at_export_reports_the_lost_state(monkeypatch):
+    cache, step = torch.zeros(4096), compile_strict(lambda cache: cache.add_(1).sum())
+    init = SharedCrossing.__init__
+
+    def as_on_cuda(crossing, *args):
+        init(crossing, *args)
+        crossing._waits = False
+
+    monkeypatch.setattr(SharedCrossing, "__init__", as_on_cuda)
+    with on_xla():
+        assert [step(cache) / 4096 for _ in range(4)] == [1, 2, 3, 4]
+
+    def fail(array, device):
+        raise RuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(memory, "to_tensor", fail)
+    with pytest.raises(torch2xla.Error, match="lost their values"):
+        step(cache)
+
+
+def test_a_call_on_another_stream_waits_for_the_last_one(monkeypatch):
+    first, second, card = mock.Mock(), mock.Mock(), torch.device("cuda", 0)
+    monkeypatch.setattr(streams, "_last", {})
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock(side_effect=[first, first, second]))
+    for _ in range(3):
+        streams.follow_last_call(card)
+    assert not first.wait_stream.called and second.wait_stream.mock_calls == [mock.call(first)]
+
+
+@pytest.mark.parametrize("own", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
+def test_jax_starts_with_a_pool_that_grows_to_nearly_the_whole_card(own, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(own))
+    with discovery.starting_jax():
+        options = xla_client.generate_pjrt_gpu_plugin_options()
+    assert not options["preallocate"] and options["memory_fraction"] == (0.5 if own else 0.95)
+    assert os.environ == own
+
+
+def test_advice_follows_torchs_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert "torch2xla[cuda12]" in discovery.install_advice("cuda")

@@ -198,3 +198,41 @@ def test_a_second_gpu():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     assert_matches_eager(mlp().to("cuda:1"), torch.randn(4, 32, device="cuda:1"))
+
+
+def test_record_stream_keeps_a_result_from_being_reused():
+    fast, side = compile_strict(torch.neg), torch.cuda.Stream()
+    x = torch.ones(2**20, device="cuda")
+    with on_xla():
+        result = fast(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(BUSY_CYCLES)
+            late = result.clone()
+        result.record_stream(side)
+        del result
+        for _ in range(4):
+            fast(x * 2)
+    side.synchronize()
+    assert late.unique().tolist() == [-1]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_long_attention(masked, device):
+    def attend(q, k, v):
+        at = torch.arange(q.shape[2], device=q.device)
+        mask = (at[:, None] >= at) & (at[:, None] // 700 == at // 700) if masked else None
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked)
+
+    def outcome(fn, tensors):
+        tensors = [x.requires_grad_() for x in tensors]
+        out = fn(*tensors)
+        return [x.float().cpu() for x in (out, *torch.autograd.grad(out, tensors, out))]
+
+    tensors = torch.randn(3, 2, 4, 2500, 64).bfloat16()
+    expected = outcome(attend, [x.float() for x in tensors])
+    placed = [x.to("cpu" if device else "cuda", copy=True) for x in tensors]
+    with on_xla():
+        actual = outcome(compile_strict(attend, device=device), placed)
+    assert max(map(relative_error, actual, expected)) < 2**-5

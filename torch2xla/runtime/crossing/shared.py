@@ -20,6 +20,7 @@ from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.runtime import memory
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
+from torch2xla.runtime.devices import streams
 from torch2xla.runtime.executable import Executable, device_bytes
 from torch2xla.runtime.signature import Signature, stored
 
@@ -57,6 +58,8 @@ class SharedCrossing:
         self.reuses_seed = device.type == "cpu"
         if device.type == "cpu" and signature.donated:
             _check_room(executable)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # XLA's pool is about to grow, and cannot use torch's blocks
 
     def arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
         if not (writes := self.signature.writes):
@@ -102,11 +105,16 @@ class SharedCrossing:
         return memory.copy_in(in_order, self._device), False
 
     def seed(self, is_random: bool) -> Array:
+        if self._device.type == "cuda":
+            streams.follow_last_call(self._device)
         seed = torch.zeros(2, dtype=torch.int32, device=self._device)
         return memory.copy_in(seed.random_(-(2**31), None) if is_random else seed, self._device)
 
     def wait(self, outputs: list[Array]) -> None:
-        if outputs and self._waits:
+        if self._buffers and not self._waits:
+            # A launch that failed raises only at an export, and has used up the state by then.
+            memory.to_tensor(outputs[next(iter(self._buffers))], self._device)
+        elif outputs and self._waits:
             try:
                 outputs[-1].block_until_ready()
             except KeyboardInterrupt:

@@ -80,6 +80,6 @@ def absent_devices(card: Card, count: int) -> tuple[jax.Device, ...]:
         )
     except (ImportError, RuntimeError) as error:
         cause = f"Compiling for a GPU needs JAX's CUDA plugin, which did not load: {summary(error)}"
-        remedy = 'Run `pip install "torch2xla[cuda]"`. It needs no GPU and no driver.'
+        remedy = f"Run `{discovery.install_command('cuda')}`. It needs no GPU and no driver."
         raise Error(explain(cause, user_line(), remedy)) from None
     return tuple(topology.devices)

@@ -55,13 +55,24 @@ def local_devices(platform: str) -> list[jax.Device]:
             raise Error(explain(cause, user_line(), install_advice(platform))) from None
 
 
+def start_beside_torch() -> None:
+    """For code that goes on to use JAX itself, on a card that torch already uses."""
+    if torch.cuda.is_initialized() and not _jax.has_started():
+        with starting_jax():
+            jax.devices()
+
+
 def install_advice(platform: str) -> str:
     unset = "leave JAX_PLATFORMS unset"
     if platform == "cpu":
         return f"Add cpu to JAX_PLATFORMS, or {unset}."
-    return (
-        f'Run `pip install "torch2xla[{platform}]"`, and {unset}. `torch2xla doctor` checks both.'
-    )
+    return f"Run `{install_command(platform)}`, and {unset}. `torch2xla doctor` checks both."
+
+
+def install_command(platform: str) -> str:
+    """cuDNN for CUDA 13 installs over the files of cuDNN for CUDA 12, which torch may need."""
+    is_older = platform == "cuda" and (torch.version.cuda or "").startswith("12.")
+    return f'pip install "torch2xla[{"cuda12" if is_older else platform}]"'
 
 
 def platform_of(device: jax.Device) -> str:
