@@ -16,6 +16,7 @@ from torch2xla._compat._torch import exporting
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.module import unwrap
+from torch2xla.runtime.devices.discovery import start_beside_torch
 from torch2xla.runtime.weights.residence import fetch_weights
 
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -37,6 +38,7 @@ class Snapshot:
             cause = f"The model must be a torch.nn.Module, and is a {type(model).__name__}."
             raise Error(explain(cause, user_line(), "Put the code in a module's forward."))
         fetch_weights()
+        start_beside_torch()
         self.model = model
         self.modules = dict(model.named_modules())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
