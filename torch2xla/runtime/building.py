@@ -28,7 +28,7 @@ from torch2xla.graph.ops import (
     shares_a_seed,
     where,
 )
-from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
+from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
 from torch2xla.graph.symbols import Sizes
 from torch2xla.lowering.layouts import laid_out
 from torch2xla.lowering.pipeline import prepare
@@ -62,12 +62,12 @@ class Pending(NamedTuple):
 class Numbers:
     """A graph's run-time numbers travel as one row of integers and one of floats."""
 
-    def __init__(self, inputs: Sequence[fx.Node]) -> None:
+    def __init__(self, inputs: Sequence[fx.Node], floats: torch.dtype = torch.float64) -> None:
         self._kinds = [s.kind if isinstance(s, ScalarSpec) else None for s in map(spec_of, inputs)]
         self._tensors = [i for i, kind in enumerate(self._kinds) if kind is None]
         rows = {
             torch.int64: [i for i, kind in enumerate(self._kinds) if kind in (int, bool)],
-            torch.float64: [i for i, kind in enumerate(self._kinds) if kind is float],
+            floats: [i for i, kind in enumerate(self._kinds) if kind is float],
         }
         self._rows = {dtype: positions for dtype, positions in rows.items() if positions}
 
@@ -107,7 +107,13 @@ class Builder:
 
     @cached_property
     def numbers(self) -> Numbers:
-        return Numbers(placeholders(self.graph)[len(self.symbols) :])
+        inputs = placeholders(self.graph)[len(self.symbols) :]
+        if self.placement is None or self.placement.platform != "tpu":
+            return Numbers(inputs)
+        # A TPU emulates float64.
+        dtypes = {spec.dtype for spec in tensor_specs(list(map(spec_of, self.graph.nodes)))}
+        is_wide = not dtypes.isdisjoint((torch.float64, torch.complex128))
+        return Numbers(inputs, torch.float64 if is_wide else torch.float32)
 
     @cached_property
     def _key(self) -> Key | None:
@@ -191,7 +197,9 @@ class Builder:
     def _program(self, job: Job, public: Container[int], executable: Executable) -> Program:
         signature, shardings = job.signature, job.shardings
         if shardings is None:
-            copied = public if self.contract.resizable_results else ()
+            # record_stream protects only memory that torch allocated.
+            is_copied = self.contract.resizable_results or signature.device.type == "cuda"
+            copied = public if is_copied else ()
             return Program(executable, SharedCrossing(executable, signature, copied))
         if shardings.placement.is_absent:
             return PlannedProgram(executable, signature)
