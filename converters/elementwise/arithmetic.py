@@ -8,12 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torch2xla.converters.arrays import broadcast, full, is_empty, ranked, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex, is_float
 from torch2xla.converters.registry import aten, converter, prims
+from torch2xla.graph.spec import spec_of
 
 
 def plus(a: Array, b: Array) -> Array:
@@ -220,5 +222,16 @@ _binary(lax.atan2, aten.atan2.default, prims.atan2.default)
 _binary(jnp.hypot, aten.hypot.default, prims.hypot.default)
 _binary(jnp.logaddexp2, aten.logaddexp2.default)
 _binary(jnp.copysign, aten.copysign.Tensor, aten.copysign.Scalar, promote="exact")
-_binary(lax.nextafter, aten.nextafter.default, prims.nextafter.default, promote="exact")
 _binary(jnp.gcd, aten.gcd.default, prims.gcd.default)
+
+
+def _needs_true_doubles(ctx: Context, a: Any, b: Any) -> str | None:
+    is_emulated = ctx.platform == "tpu" and spec_of(ctx.node).dtype == torch.float64
+    return "a TPU's float64 is a pair of float32, with other neighbours" if is_emulated else None
+
+
+@converter(
+    aten.nextafter.default, prims.nextafter.default, promote="exact", rejects=_needs_true_doubles
+)
+def nextafter(ctx: Context, a: Array, b: Array) -> Array:
+    return lax.nextafter(*ranked(a, b))

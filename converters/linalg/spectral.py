@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -75,12 +77,16 @@ def _eig(ctx: Context, a: Array, vectors: bool) -> list[Array]:
     )
 
 
-@converter(aten.linalg_eig.default)
+def _on_tpu(ctx: Context, a: Any) -> str | None:
+    return "XLA has no general eigensolver for a TPU" if ctx.platform == "tpu" else None
+
+
+@converter(aten.linalg_eig.default, rejects=_on_tpu)
 def eig(ctx: Context, a: Array) -> tuple[Array, ...]:
     return as_results(ctx, [] if 0 in a.shape else _eig(ctx, a, True))
 
 
-@converter(aten._linalg_eigvals.default, aten.linalg_eigvals.default)
+@converter(aten._linalg_eigvals.default, aten.linalg_eigvals.default, rejects=_on_tpu)
 def eigvals(ctx: Context, a: Array) -> Array:
     return jnp.zeros(ctx.out.shape, ctx.out.dtype) if 0 in a.shape else _eig(ctx, a, False)[0]
 

@@ -107,7 +107,7 @@ def _legalize_node(node: fx.Node, target: Target, depth: int) -> None:
         legalize(body, target)
     if node.op != "call_function" or is_getitem(node):
         return
-    if reason := _why_not_representable(node):
+    if reason := _why_not_representable(node, target):
         raise Unlowerable.at(node, reason)
     if (reason := _why_no_converter(node, target)) is None:
         return
@@ -129,7 +129,7 @@ def _legalize_node(node: fx.Node, target: Target, depth: int) -> None:
 
 def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | None:
     """Why a node of a captured graph must run in PyTorch, judged at the example's sizes."""
-    if reason := _why_not_representable(node):
+    if reason := _why_not_representable(node, target):
         return reason
     converter = TABLE.find(node.target)
     has_body = any(source.op == "get_attr" for source in node.all_input_nodes)
@@ -143,7 +143,7 @@ def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | N
     return None
 
 
-def _why_not_representable(node: fx.Node) -> str | None:
+def _why_not_representable(node: fx.Node, target: Target) -> str | None:
     if isinstance(spec_of(node), ScalarSpec):
         return DATA_DEPENDENT
     if _torch.is_mutable(node.target):
@@ -154,6 +154,8 @@ def _why_not_representable(node: fx.Node) -> str | None:
         if spec.dtype not in JAX_DTYPES:
             kind = "quantized " if str(spec.dtype).startswith("torch.q") else ""
             return f"works on a {kind}{spec.dtype} tensor, which XLA has no form for"
+        if spec.dtype == torch.complex128 and target.platform == "tpu":
+            return "works on a torch.complex128 tensor, which a TPU has no form for"
         if spec.device.type not in ("cpu", "cuda"):
             return f"works on a {spec.device.type} tensor, which XLA cannot read"
     return None
