@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest
 DEV = $(BIN)/pytest $(BIN)/torch2xla
 
 .PHONY: demo install test lint conformance fuzz models endurance test-slow bench \
-	test-gpu bench-gpu gpu-setup test-versions test-oldest test-newest
+	test-gpu-compile test-gpu bench-gpu gpu-setup test-versions test-oldest test-newest
 
 demo: | $(BIN)/torch2xla
 	$(BIN)/python -m torch2xla check $(ARGS)
@@ -39,7 +39,13 @@ models endurance: | $(DEV)
 
 # The other slow tests. Some download real weights.
 test-slow: | $(DEV)
-	$(PYTEST) -n $(JOBS) -m slow $(addprefix --ignore=tests/,models endurance conformance gpu) $(ARGS)
+	$(PYTEST) -n $(JOBS) -m slow $(addprefix --ignore=tests/,models endurance conformance gpu gpu_compile) \
+		$(ARGS)
+
+# XLA's real compiler for an H100, which needs no card.
+test-gpu-compile: | $(DEV)
+	$(BIN)/python -c 'import jax_plugins' 2>/dev/null || $(MAKE) install EXTRAS=dev,cuda
+	NEEDS_GPU_COMPILER=1 $(PYTEST) -n $(JOBS) -m "" tests/gpu_compile $(ARGS)
 
 bench: | $(DEV)
 	$(BIN)/python -m benchmarks.run $(ARGS)

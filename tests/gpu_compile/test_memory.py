@@ -69,3 +69,16 @@ def test_flex_attention(monkeypatch, record_property):
     queries = (torch.empty(2, 8, n, 64, device="meta", requires_grad=True) for n in LENGTHS)
     plans = [torch2xla.plan(attend, (q,), strict=True) for q in queries]
     assert_linear(plans, "blocks", 2, record_property)
+
+
+def test_checkpointing_saves_memory_in_a_step(record_property):
+    def temporaries(recomputes):
+        model = llama(num_hidden_layers=4, vocab_size=256)
+        if recomputes:
+            model.gradient_checkpointing_enable()
+            model.disable_input_require_grads()
+        return torch2xla.plan(step_of(model), (ids(16, 1024),), strict=True).temporary_bytes
+
+    kept, recomputed = temporaries(False), temporaries(True)
+    record_property("megabytes", (kept // 10**6, recomputed // 10**6))
+    assert recomputed < 0.6 * kept

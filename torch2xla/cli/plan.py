@@ -25,6 +25,7 @@ def plan(arguments: Namespace) -> bool:
         if not (arguments.train and model.supports_gradient_checkpointing):
             raise Error("--checkpointing needs --train, and a model that supports it.")
         model.gradient_checkpointing_enable()
+        model.disable_input_require_grads()  # a hook for frozen embeddings, which these are not
     target: Any = model
     if arguments.train:
         model.config.get_text_config().use_cache = False
