@@ -34,8 +34,9 @@ def refusals(calls):
 
 def first_sample(entry):
     """With gradients if it can be."""
-    others = ("float32", "int64", "complex64", "bool")
-    for check in ("gradient", *others):
+    if failure_reason(entry.name, "float32"):
+        return None
+    for check in ("gradient", "float32", "int64", "complex64", "bool"):
         if check in entry.checks() and not failure_reason(entry.name, check):
             for case in choose(entry, [check], 0, {check: 1})[check]:
                 sample = case.calls[0].sample

@@ -71,6 +71,8 @@ def test_flex_attention(monkeypatch, record_property):
     assert_linear(plans, "blocks", 2, record_property)
 
 
+# transformers' layers set Python state.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_checkpointing_saves_memory_in_a_step(record_property):
     def temporaries(recomputes):
         model = llama(num_hidden_layers=4, vocab_size=256)
