@@ -228,3 +228,16 @@ def test_verify(remote):
 def test_sync_wants_a_model_or_an_optimizer():
     with pytest.raises(torch2xla.Error, match="got a Tensor"):
         torch2xla.sync(torch.ones(1))
+
+
+@pytest.mark.slow
+def test_quantized_weights_stay_on_the_device(remote, traffic):
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 32)).eval(), torch.randn(2, 64)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
+    fast = torch2xla.wrap(model, device=remote, strict=True, cache_dir=False)
+    with torch.no_grad(), on_xla():
+        fast(x)
+        traffic.clear()
+        torch.testing.assert_close(fast(x), model(x))
+    assert traffic.sent == [x.nbytes]

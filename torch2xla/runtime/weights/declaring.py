@@ -45,8 +45,20 @@ def declare(model: nn.Module, options: Options) -> Placement | None:
             continue
         if placement.rules is not None:
             placement.rules.weight(aliases, tensor.shape)
-        residence.enrol(tensor, "weight").names = aliases
+        _enrol(tensor, aliases)
     return placement
+
+
+def _enrol(weight: Any, names: Sequence[str] | None = None) -> residence.Resident:
+    """Of a subclass, such as a quantized weight, programs take the tensors inside it."""
+    if type(weight) not in (Tensor, nn.Parameter) and hasattr(weight, "__tensor_flatten__"):
+        parts = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+        named = [_enrol(part, names if part.shape == weight.shape else None) for part in parts]
+        return named[0]
+    resident = residence.enrol(weight, "weight")
+    if names is not None:
+        resident.names = names
+    return resident
 
 
 def weight_positions(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
@@ -66,7 +78,7 @@ def weight_names(
     """Inside a Dynamo backend: the names of each input that is a parameter or a buffer."""
     sources = [_torch.source_name(node) for node in module.graph.find_nodes(op="placeholder")]
     weights = {i: examples[i] for i in weight_positions(module, examples)}
-    residents = {i: residence.enrol(value, "weight") for i, value in weights.items()}
+    residents = {i: _enrol(value) for i, value in weights.items()}
     if placement.rules is not None and placement.rules.patterns:
         ids = set(map(id, weights.values()))
         models = [*_modules_in(sources[i] for i in weights), *_modules_being_called()]
@@ -83,7 +95,7 @@ def weight_names(
 
 def _is_part_of_more(model: nn.Module) -> bool:
     name, param = next(model.named_parameters())
-    known = residence.enrol(param, "weight").names
+    known = _enrol(param).names
     return bool(known) and name.replace("_orig_mod.", "") not in known
 
 
@@ -115,8 +127,7 @@ def on_device(
     def call(*inputs: Any) -> Any:
         with _torch.no_torch_function():
             for i, aliases in names.items():
-                resident = residence.enrol(inputs[i], "weight")
-                resident.names = aliases
+                resident = _enrol(inputs[i], aliases)
                 # An optimizer will read what gets a gradient. AOTAutograd counts a write to a
                 # buffer before it happens, which would look like an edit.
                 is_trained = inputs[i].requires_grad and torch.is_grad_enabled()
