@@ -135,7 +135,8 @@ class Attention:
         """The mask and the band as one additive mask, unless a kernel applies them itself."""
         if self._kernel is not None and not self._needs_bias:
             return None
-        bias, zero = self.mask and self.mask.rows(block), cast(0, self.query.dtype)
+        bias = None if self.mask is None else self.mask.rows(block)
+        zero = cast(0, self.query.dtype)
         if bias is not None and bias.dtype == np.bool_:
             bias = jnp.where(bias, zero, -np.inf)
         if self.band is None:

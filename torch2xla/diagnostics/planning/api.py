@@ -83,7 +83,7 @@ def _refuse(cause: str, remedy: str) -> NoReturn:
 
 
 def _generating_model(target: Any) -> Any:
-    owner = getattr(target, "__self__", None)
+    owner: Any = getattr(target, "__self__", None)
     return owner if hasattr(owner, "generation_config") and target == owner.generate else None
 
 

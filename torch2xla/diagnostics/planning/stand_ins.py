@@ -85,11 +85,9 @@ class StandIns:
                 stack.enter_context(snapshot.installed(snapshot.modes))
                 tensors = (*snapshot.parameters.values(), *snapshot.buffers.values())
                 snapshot.substitute({id(tensor): self.of(tensor) for tensor in tensors})
-                for attributes in map(vars, snapshot.modules.values()):
-                    attributes.update(
-                        {k: self.of(v) for k, v in attributes.items() if isinstance(v, Tensor)}
-                    )
                 for module in snapshot.modules.values():
+                    own = vars(module)
+                    own.update({k: self.of(v) for k, v in own.items() if isinstance(v, Tensor)})
                     if isinstance(module, nn.RNNBase):
                         _torch.relist_rnn_weights(module)
             with _Hollowing():
