@@ -28,10 +28,10 @@ from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
 from torch2xla.tracing.functional import trace_functional
+from torch2xla.tracing.recomputing import recompute_checkpointed
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
-from torch2xla.training.recompute import recompute_activations
 
 
 class BadLoss(Error, ValueError):
@@ -119,7 +119,7 @@ def _backend(
             raise CannotFuse(f"it reads a {type(value).__name__}, which is a tensor subclass")
     if any(map(_has_sparse_gradient, module.graph.nodes)):
         raise CannotFuse("an embedding has sparse gradients")
-    keep_ops_whole(module)
+    keep_ops_whole(module, options)
     fake_mode, fakes = training.backend_fakes(examples)
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
@@ -150,8 +150,8 @@ def _differentiate(
     def complete(joint: fx.GraphModule) -> None:
         stamp_out(joint)
         joint.graph.eliminate_dead_code()
-        recompute_activations(joint, len(differentiated))
         training.floats_to_tensors(joint, fake_mode)
+        recompute_checkpointed(joint, len(differentiated))
 
     with training.with_constants(fake_mode), torch.enable_grad():
         graph = trace_functional(forward_and_backward, fakes, complete)
