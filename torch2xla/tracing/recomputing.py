@@ -7,7 +7,8 @@ gradient, or XLA would merge it with the original, or run it as early.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -43,13 +44,19 @@ def recompute_checkpointed(joint: fx.GraphModule, gradient_count: int) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     # The latest tensor that the backward itself has computed.
     latest: fx.Node | None = None
+    # The weights' gradients since a region last began. Until they are done, its activations live.
+    of_weights, finished = set(output.args[0][-gradient_count:]), list[fx.Node]()
+    starts: dict[Any, fx.Node] = {}
     tied: dict[tuple[Any, fx.Node], fx.Node] = {}
 
     def source(node: fx.Node, region: Any) -> fx.Node:
         if node in redone:
             return copies[node]
+        if region not in starts:
+            starts[region] = reduce(_tied, finished, cast(fx.Node, latest))
+            finished.clear()
         if (region, node) not in tied:
-            tied[region, node] = _tied(node, latest)
+            tied[region, node] = _tied(node, starts[region])
         return tied[region, node]
 
     for node in nodes[end:]:
@@ -63,6 +70,8 @@ def recompute_checkpointed(joint: fx.GraphModule, gradient_count: int) -> None:
                 node.replace_input_with(x, copies[x])
         if _is_computed(node):
             latest = node
+        if node in of_weights:
+            finished.append(node)
     graph.eliminate_dead_code()
     joint.recompile()
 
@@ -108,7 +117,7 @@ def _missing(wanted: list[fx.Node], redone: Any, copies: Any) -> set[fx.Node]:
     return found
 
 
-def _tied(node: fx.Node, earlier: fx.Node | None) -> fx.Node:
+def _tied(node: fx.Node, earlier: fx.Node) -> fx.Node:
     """Masks and indices stay as they are, so that attention can still see how they were made."""
     value = node.meta.get("val")
     if not isinstance(value, Tensor) or not value.is_floating_point() or not value.ndim:
