@@ -16,13 +16,12 @@ from benchmarks.workloads import MINILM, Workload, tokens
 
 KINDS = ("forward", "generate", "train")
 SHALLOW, DEEP = 4, 48
-ROUNDS = 3
 
 
-def measure_depth(in_new_process: Callable[..., Any]) -> dict[str, Any]:
+def measure_depth(in_new_process: Callable[..., Any], rounds: int) -> dict[str, Any]:
     """For each kind and depth, the median seconds in a new process, and in a used one."""
     samples = defaultdict(list)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for kind in KINDS:
             for layers in (SHALLOW, DEEP):
                 [new] = in_new_process(_first_calls, kind, [layers])

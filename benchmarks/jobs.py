@@ -14,13 +14,12 @@ from huggingface_hub.constants import HF_HOME
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 JOBS = {f"job-{name}": EXAMPLES / f"{name}.py" for name in ("embeddings", "lora", "chat")}
-ROUNDS = 3
 
 
-def measure_job(name: str) -> dict[str, dict[str, float]]:
+def measure_job(name: str, rounds: int) -> dict[str, dict[str, float]]:
     """The median of the seconds that the example reports, each run in a process of its own."""
     samples: dict[str, list[float]] = {"eager": [], "cold": [], "warm": []}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
             for how, seconds in samples.items():
                 seconds.append(_run(JOBS[name], ["--eager"] if how == "eager" else [], cache))

@@ -1,4 +1,4 @@
-"""Costs that the workloads do not show: one call, changing sizes, and whole jobs."""
+"""Costs that the workloads do not show: one call, and changing sizes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from benchmarks.jobs import JOBS, measure_job
 from benchmarks.timing import interleaved
 from benchmarks.varied import VARIED, measure_varied
 
@@ -27,5 +26,4 @@ def tiny_call() -> dict[str, Any]:
 OVERHEADS = {
     "tiny-call": tiny_call,
     **{name: partial(measure_varied, name) for name in VARIED},
-    **{name: partial(measure_job, name) for name in JOBS},
 }

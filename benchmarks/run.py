@@ -18,19 +18,20 @@ import torch
 from benchmarks import measure, report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.depth import measure_depth
+from benchmarks.jobs import JOBS, measure_job
 from benchmarks.overheads import OVERHEADS
 from benchmarks.runtimes import RUNTIMES
 from benchmarks.workloads import ALL_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 
 SUITES = {
     "cpu": (
-        [*WORKLOADS, *OVERHEADS, "depth"],
+        [*WORKLOADS, *OVERHEADS, "depth", *JOBS],
         ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen", *RUNTIMES],
     ),
     "gpu": ([*GPU_WORKLOADS], ["eager", "inductor", "inductor-reduce-overhead", "xla"]),
 }
 _COMPILERS = ["inductor", "xla-wrap"]
-_NAMES = [*ALL_WORKLOADS, *OVERHEADS, "depth"]
+_NAMES = [*ALL_WORKLOADS, *OVERHEADS, "depth", *JOBS]
 
 # Each process starts with torch and transformers imported, and neither compiler.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -68,6 +69,7 @@ def main() -> int:
     part.add_argument("--starts-only", action="store_true", help="only first calls and memory")
     parser.add_argument("--keep-compiles", metavar="FOLDER", help="for repeated --steady-only runs")
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each workload")
+    parser.add_argument("--rounds", type=int, default=3, help="of `depth`, and of each job")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--resume", action="store_true", help="keep the results in --output")
     args = parser.parse_args()
@@ -89,7 +91,9 @@ def main() -> int:
     for name in args.only or [name for name in SUITES[args.suite][0] if name not in results]:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         if name == "depth":
-            results[name] = measure_depth(in_new_process)
+            results[name] = measure_depth(in_new_process, args.rounds)
+        elif name in JOBS:
+            results[name] = measure_job(name, args.rounds)
         elif name in OVERHEADS:
             results[name] = in_new_process(OVERHEADS[name])
         else:

@@ -21,6 +21,8 @@ MANY_ROWS = 32
 # A weight of at least this many elements meets one row in blocks of this many of its own rows.
 MIN_BLOCKED_SIZE = 2**18
 BLOCK_ROWS = 64
+# A weight of so many elements meets one row faster as a batch of its two halves.
+HALVED_SIZES = range(2**16, 2**21)
 
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
@@ -39,10 +41,18 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     if not _is_few_rows_by_weight(ctx, a, b):
         return contract(a, b)
     if a.shape[0] == 1:  # given `x @ w.T`, XLA would copy the weight to transpose it
-        return contract(b.T, a[0])[None]
+        return _weight_by_row(ctx, b.T, a[0])[None]
     # XLA repacks the right operand on each call, so that should be the small one. The barriers
     # keep it from turning the product back round.
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
+
+
+def _weight_by_row(ctx: Context, weight: Array, row: Array) -> Array:
+    is_halved = weight.size in HALVED_SIZES and len(weight) % 2 == 0 and not ctx.target.sharded
+    if not is_halved or weight.dtype != jnp.float32:
+        return contract(weight, row)
+    halves, rows = weight.reshape(2, -1, len(row)), lax.broadcast(row, (2,))
+    return lax.dot_general(halves, rows, (((2,), (1,)), ((0,), (0,)))).ravel()
 
 
 def _slice_width(ctx: Context, a: Array, b: Array) -> int | None:
