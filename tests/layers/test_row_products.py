@@ -1,4 +1,4 @@
-"""One row by a weight that is stored inputs first, as in GPT-2's decoding."""
+"""One row by a weight, as in decoding. GPT-2 stores its weights inputs first."""
 
 import pytest
 import torch
@@ -13,6 +13,12 @@ def test_matches_eager_with_gradients(inputs, outputs):
     weight = torch.randn(inputs, outputs) / inputs**0.5
     operands = [tensor.requires_grad_() for tensor in (bias, row, weight)]
     assert_matches_eager(lambda *args: torch.addmm(*args), *operands, grad=True)
+
+
+@pytest.mark.parametrize("outputs", [258, 257])
+def test_a_weight_stored_outputs_first_matches_eager(outputs):
+    operands = torch.randn(1, 256), torch.randn(outputs, 256) / 16
+    assert_matches_eager(lambda row, weight: row @ weight.T, *operands)
 
 
 def test_a_nan_or_an_infinity_stays_in_its_column():

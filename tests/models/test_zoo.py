@@ -79,7 +79,7 @@ def mark_what_varies(sizes):
                         torch._dynamo.maybe_mark_dynamic(t, dim)
 
 
-@pytest.mark.parametrize("run", [infer, train])
+@pytest.mark.parametrize("run", [pytest.param(infer, marks=pytest.mark.slow), train])
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in ZOO]
 )

@@ -85,6 +85,7 @@ def test_batches_of_one_bucket_share_their_programs(kind, settings):
     assert [bool(g.xla_compiles) for g in grown] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_sequences_of_a_padded_batch_end_on_their_own():
     model = tiny("llama")
     batch = prompts(9, 3, 6)

@@ -207,6 +207,7 @@ def test_a_block_that_returns_its_input_or_reads_a_slice_is_traced_in_place(work
     assert work()[1] == 0
 
 
+@pytest.mark.slow
 def test_generate_gives_each_layer_its_own_part_of_the_cache(work):
     model, ids = llama().eval(), torch.randint(50, (2, 5))
     settings = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}

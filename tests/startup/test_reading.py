@@ -223,9 +223,14 @@ def test_the_graph_and_guards_are_dynamos_own(name):
     [
         lambda block: setattr(block, "scale", 2.0),
         lambda block: block.down.register_forward_hook(lambda module, x, y: -y),
-        lambda block: setattr(block, "up", nn.Sequential(block.up, nn.ReLU())),
-        lambda block: setattr(block.up, "bias", None),
-        lambda block: setattr(block, "forward", torch.cos),
+        *(
+            pytest.param(change, marks=pytest.mark.slow)
+            for change in (
+                lambda block: setattr(block, "up", nn.Sequential(block.up, nn.ReLU())),
+                lambda block: setattr(block.up, "bias", None),
+                lambda block: setattr(block, "forward", torch.cos),
+            )
+        ),
         lambda block: setattr(block.up, "weight", nn.Parameter(torch.randn(12, 8))),
     ],
 )
@@ -331,6 +336,7 @@ def test_a_layer_with_a_longer_cache_or_that_reads_it_is_not_a_copy():
     assert_read_as_usual(Cached(Attending, filled=2), x)
 
 
+@pytest.mark.slow
 def test_a_training_step_matches_eager():
     model, ids = llama(4), torch.randint(50, (2, 6))
     twin = copy.deepcopy(model)
