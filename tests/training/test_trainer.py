@@ -97,7 +97,6 @@ def test_optimizers(settings, tmp_path):
         (tiny_llama, {"gradient_accumulation_steps": 2}),
         (tiny_llama, {"bf16": True, "rel": 3e-2}),
         (tiny_llama, {"activation_checkpointing": True}),
-        (tiny_llama, {"neftune_noise_alpha": 1e-7}),
         (lora, {"activation_checkpointing": True}),
         (
             lora,
@@ -113,6 +112,14 @@ def test_optimizers(settings, tmp_path):
 def test_a_language_model_with_dynamic_padding(make, settings, tmp_path):
     _, _, grown = train_both(make(), tmp_path, texts(14), **settings)
     assert grown.xla_calls == 8
+
+
+@slow
+def test_neftune_runs_as_several_programs(tmp_path):
+    settings = {"neftune_noise_alpha": 1e-7, "xla": {"strict": False}}
+    with pytest.warns(torch2xla.FallbackWarning, match="cannot be one XLA program"):
+        _, _, grown = train_both(tiny_llama(), tmp_path, texts(14), **settings)
+    assert grown.xla_calls > 8
 
 
 @slow
