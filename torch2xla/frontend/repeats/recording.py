@@ -13,7 +13,8 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import variables as vt
 from torch2xla.frontend.repeats.sources import Move, Objects, alias_in, is_under, path_of
 from torch2xla.frontend.repeats.twins import Twins
-from torch2xla.frontend.repeats.values import Fakes, Form, Pairing, example, facts_of
+from torch2xla.frontend.repeats.values import Fakes, Form, Pairing, facts_of
+from torch2xla.tracing.blocks import example
 
 # Guards that hold for an object's twin. Any other may be about its identity.
 _STRUCTURAL_GUARDS = frozenset(

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch2xla._compat._torch import variables as vt
 from torch2xla.frontend.repeats.recording import Recording, Update, require, source_of
 from torch2xla.frontend.repeats.sources import Move, Objects, is_under
-from torch2xla.frontend.repeats.values import Fakes, Form, Pairing, example, facts_of
+from torch2xla.frontend.repeats.values import Fakes, Form, Pairing, facts_of
+from torch2xla.tracing.blocks import example
 
 # Takes the interpreter, a cache, and the arguments of its `update`. Gives the result and its nodes.
 Updater = Callable[[Any, Any, list[Any], dict[str, Any]], tuple[Any, list[fx.Node]]]

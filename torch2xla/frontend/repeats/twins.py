@@ -42,7 +42,7 @@ class Twins:
         if kind is not type(b):
             return False
         if kind in CONSTANTS:
-            return a is b or repr(a) == repr(b)  # which tells -0.0 from 0.0
+            return a is b or are_equal(a, b)
         if kind in (tuple, torch.Size, MethodType):  # their identity means nothing
             return a is b or self._have_alike_parts(a, b)
         if id(a) in self._forth or id(b) in self._back:
@@ -86,6 +86,11 @@ class Twins:
                     return False
                 self.differences.add(name)
         return True
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """For constants. Python's own == takes 1 for True, and 0.0 for -0.0."""
+    return type(a) is type(b) and repr(a) == repr(b)
 
 
 def _tensor_facts(tensor: Tensor) -> Any:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from torch2xla._compat._torch import variables as vt
+from torch2xla.frontend.repeats.twins import are_equal
 from torch2xla.graph.spec import describe
+from torch2xla.tracing.blocks import example
 
 _SEQUENCES = (vt.TupleVariable, vt.ListVariable, vt.SizeVariable)
 _MUTABLE = (vt.ListVariable, vt.ConstDictVariable)
@@ -125,15 +127,6 @@ class Pairing:
             and self._forth.setdefault(id(old), new) is new
             and self._back.setdefault(id(new), old) is old
         )
-
-
-def are_equal(a: Any, b: Any) -> bool:
-    """For constants. Python's own == takes 1 for True, and 0.0 for -0.0."""
-    return type(a) is type(b) and repr(a) == repr(b)
-
-
-def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def facts_of(node: fx.Node) -> Any:

@@ -24,7 +24,8 @@ from torch2xla.frontend.repeats import hooks
 from torch2xla.frontend.repeats.recording import Different, Recording, Update, require
 from torch2xla.frontend.repeats.replay import Replay
 from torch2xla.frontend.repeats.sources import UNKNOWN, Move, Objects, is_under, path_of
-from torch2xla.frontend.repeats.values import Form, are_equal
+from torch2xla.frontend.repeats.twins import are_equal
+from torch2xla.frontend.repeats.values import Form
 
 log = logging.getLogger(__name__)
 
