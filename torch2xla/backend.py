@@ -10,6 +10,7 @@ from typing import Any
 from torch import SymInt, fx
 
 from torch2xla._compat import _torch
+from torch2xla.cache.outlines import Outline
 from torch2xla.options import Contract, Options, parse_options
 from torch2xla.runtime import fallback, memory, segment
 from torch2xla.runtime.compiled_graph import CompiledGraph
@@ -39,7 +40,7 @@ def reset() -> None:
 xla_jax.reset = reset  # type: ignore[attr-defined]
 
 
-def build_graph(graph: fx.Graph, options: Options, contract: Contract) -> Run:
+def build_graph(graph: fx.Graph | Outline, options: Options, contract: Contract) -> Run:
     """What runs a captured graph, for every entry point."""
     compiled = CompiledGraph(graph, options, contract)
     return VerifiedGraph(compiled) if options.verify else compiled

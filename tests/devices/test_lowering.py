@@ -7,8 +7,9 @@ from torch import nn
 
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
 from torch2xla._compat._torch.training import one_time_logging_skipped
+from torch2xla.cache.outlines import Outline
 from torch2xla.converters import Target
-from torch2xla.graph.ops import outputs, placeholders
+from torch2xla.graph.ops import outputs
 from torch2xla.graph.spec import map_specs, spec_of
 from torch2xla.lowering.support import Support
 from torch2xla.options import Contract, Options
@@ -36,15 +37,11 @@ def shallow_model(workload):
 
 
 def lower(graph, platform):
-    target, segments = Target(platform), []
-    split = partition(
-        graph,
-        Support(graph, [None] * len(placeholders(graph)), target, {}),
-        lambda s: segments.append(s) or print,
-    )
+    target = Target(platform)
+    split = partition(graph, Support({}, target, {}))
     assert not split.fallbacks
-    [segment] = segments
-    builder = Builder(segment.graph, (), Options(), Contract(), None)
+    [segment] = split.segments
+    builder = Builder(Outline(segment.graph), (), Options(), Contract(), None)
     signature = builder.signature(())
     tracer = _Tracer(builder._function((), target), Job(signature, target, builder.options))
     with jax.enable_x64(True):

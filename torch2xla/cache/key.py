@@ -52,8 +52,8 @@ def captured_key(graph: fx.Graph) -> Key | None:
         if isinstance(known.constant, Tensor):
             with _torch.neutral_dispatch():
                 values = known.constant.tolist()
-        meaning = known.spec, known.role, known.origin.module_path, values
-        return known.origin.stack_trace, body_of(node), meaning
+        op, line, path = known.origin
+        return line, body_of(node), (known.spec, known.role, known.first_saved, op, path, values)
 
     return _key(graph, read)
 

@@ -18,8 +18,8 @@ from torch2xla.diagnostics.programs import program_reports
 from torch2xla.diagnostics.report import Fallback, GraphBreak, GraphReport, Report
 from torch2xla.frontend.compiler import Entry, call
 from torch2xla.frontend.settings import Settings
-from torch2xla.graph.facts import Role, facts
-from torch2xla.graph.ops import inputs_with, op_name, placeholders, where
+from torch2xla.graph.facts import Origin, Role, facts
+from torch2xla.graph.ops import inputs_with, placeholders, where
 from torch2xla.interop.trees import example_call
 from torch2xla.module import unwrap
 from torch2xla.options import Contract, Options
@@ -154,17 +154,18 @@ def _report(
 
 
 def _fallbacks(compiled: CompiledGraph) -> Iterator[Fallback]:
-    for node, reason in compiled.plan.partition.fallbacks if compiled.plan else ():
-        yield Fallback(op_name(node.target), reason, where(node), facts(node).origin.module_path)
+    for origin, reason in compiled.plan.fallbacks if compiled.plan else ():
+        yield _fallback(origin, reason)
 
 
 def _exact_sizes(compiled: CompiledGraph) -> Iterator[Fallback]:
-    reason = "has no rule for padding here"
     for runner in compiled.plan.runners if compiled.plan else ():
-        for node in runner.unpadded:
-            yield Fallback(
-                op_name(node.target), reason, where(node), facts(node).origin.module_path
-            )
+        for origin in runner.unpadded:
+            yield _fallback(origin, "has no rule for padding here")
+
+
+def _fallback(origin: Origin, reason: str) -> Fallback:
+    return Fallback(origin.op, reason, errors.user_line(origin.stack_trace), origin.module_path)
 
 
 def _headline(reason: str) -> str:

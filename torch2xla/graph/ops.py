@@ -11,7 +11,7 @@ from torch import fx
 
 from torch2xla._compat import _torch
 from torch2xla.errors import user_line
-from torch2xla.graph.facts import Role, body_of, facts, note
+from torch2xla.graph.facts import Origin, Role, body_of, facts, note
 from torch2xla.graph.spec import TensorSpec, spec_of
 
 CONVOLUTIONS = (
@@ -138,6 +138,11 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
             found.add(node)
             pending += node.all_input_nodes
     return found
+
+
+def origin_of(node: fx.Node) -> Origin:
+    """For a message about the op that the node is now."""
+    return facts(node).origin._replace(op=op_name(node.target))
 
 
 def where(node: fx.Node) -> str | None:

@@ -8,10 +8,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
 
 from torch2xla._compat import _torch
-from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
+from torch2xla.graph.spec import ScalarSpec, TensorSpec, tensor_specs
 
 Bindings = Mapping[sympy.Basic, Any]
 
@@ -82,12 +81,12 @@ def readings(spec: Any) -> Iterator[tuple[sympy.Symbol, Any, tuple[int, ...]]]:
     return (reading for reading in found if isinstance(reading[0], sympy.Symbol))
 
 
-def bind(inputs: Iterable[fx.Node], values: Iterable[Any]) -> dict[sympy.Basic, Any]:
+def bind(specs: Iterable[Any], values: Iterable[Any]) -> dict[sympy.Basic, Any]:
     """The symbols' values in a call with these arguments."""
     return {
         symbol: read(value, *args)
-        for node, value in zip(inputs, values, strict=True)
-        for symbol, read, args in readings(spec_of(node))
+        for spec, value in zip(specs, values, strict=True)
+        for symbol, read, args in readings(spec)
     }
 
 

@@ -34,7 +34,7 @@ def prepare(
 
 def prepare_padded(
     graph: fx.Graph, symbols: Sequence[sympy.Symbol], example: Sizes, support: Support
-) -> tuple[Padded | None, list[fx.Node]]:
+) -> tuple[tuple[fx.Graph, Padded] | None, list[fx.Node]]:
     """As `pad`, after the rewrites that it would hinder. Its graph then goes to `prepare`."""
     graph = copy_of(graph)
     rewrite(graph, _is_call, is_specialised=False)

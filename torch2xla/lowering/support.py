@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch2xla.converters import TABLE, Context, Target
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.errors import UnsupportedError, explain, summary
 from torch2xla.graph.facts import body_of, facts
-from torch2xla.graph.ops import is_getitem, is_write, op_name, placeholders, where
+from torch2xla.graph.ops import is_getitem, is_write, op_name, where
 from torch2xla.graph.spec import ScalarSpec, spec_of, tensor_specs
-from torch2xla.graph.symbols import Bindings, bind, symbols_of
+from torch2xla.graph.symbols import Bindings, symbols_of
 from torch2xla.lowering.arguments import converter_arguments, operand_names
 from torch2xla.passes.decompose import decompose
 from torch2xla.passes.specialize import isolate, specialize
@@ -56,13 +56,14 @@ def remedy_for(reason: str) -> str:
 class Support:
     """Answers the passes' questions about a captured graph, at the sizes of its first call."""
 
-    def __init__(
-        self, graph: fx.Graph, args: Sequence[Any], target: Target, failed: Mapping[str, str]
-    ) -> None:
-        specs = tuple(spec_of(node) for node in graph.nodes)
-        self._example = dict.fromkeys(symbols_of(specs), _EXAMPLE_SIZE)
-        self._example.update(bind(placeholders(graph), args))
-        self._target, self.failed = target, failed
+    def __init__(self, sizes: Bindings, target: Target, failed: Mapping[str, str]) -> None:
+        self._sizes, self._target, self.failed = sizes, target, failed
+
+    @property
+    def setting(self) -> Any:
+        """All that its answers depend on, besides the converters."""
+        sizes = sorted((str(symbol), value) for symbol, value in self._sizes.items())
+        return sizes, self._target, sorted(self.failed.items())
 
     def why_not(self, node: fx.Node, data_dependent: bool) -> str | None:
         if data_dependent:
@@ -70,7 +71,7 @@ class Support:
         if reason := self.failed.get(facts(node).origin.op):
             return f"{FAILED}: {reason}"
         try:
-            return why_unsupported(node, self._example, self._target)
+            return why_unsupported(node, self._sizes, self._target)
         except Exception as error:
             return f"{FAILED}: {summary(error)}"
 
@@ -80,7 +81,7 @@ class Support:
             return not converter.builtin
         if not TABLE.custom:
             return False
-        legalize(alone := specialize(isolate(node), self._example), self._target)
+        legalize(alone := _alone(node, self._sizes), self._target)
         return any(op_name(step.target) in TABLE.custom for step in alone.nodes)
 
     def run_time_arguments(self, node: fx.Node) -> tuple[str, ...]:
@@ -89,7 +90,7 @@ class Support:
         if converter is None:
             return ()
         if converter.rejects is not None:
-            *_, static, _ = specialize(isolate(node), self._example).nodes
+            *_, static, _ = _alone(node, self._sizes).nodes
             if _why_no_converter(static, self._target):
                 return ()
         return operand_names(converter, node.target) + converter.dynamic
@@ -136,11 +137,16 @@ def why_unsupported(node: fx.Node, example: Bindings, target: Target) -> str | N
     if converter is not None and converter.rejects is None and not has_body:
         return None
     try:
-        legalize(specialize(isolate(node), example), target)
+        legalize(_alone(node, example), target)
     except Unlowerable as error:
         is_own = error.op == op_name(node.target)
         return error.reason if is_own else f"contains {error.op}, which {error.reason}"
     return None
+
+
+def _alone(node: fx.Node, example: Bindings) -> fx.Graph:
+    seen = symbols_of(tuple(map(spec_of, (node, *node.all_input_nodes))))
+    return specialize(isolate(node), {**dict.fromkeys(seen, _EXAMPLE_SIZE), **example})
 
 
 def _why_not_representable(node: fx.Node, target: Target) -> str | None:

@@ -21,12 +21,13 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla.errors import UnsupportedError, explain
 from torch2xla.graph.editing import add_input
-from torch2xla.graph.facts import note
+from torch2xla.graph.facts import Origin, note
 from torch2xla.graph.ops import (
     arguments,
     is_getitem,
     is_write,
     op_name,
+    origin_of,
     view_root,
     viewed,
     where,
@@ -65,19 +66,23 @@ class Segment:
 
 @dataclass
 class Partition:
-    # Takes the original inputs. Each segment is a call to what `make_runner` returned for it.
+    # Takes the original inputs. Each segment is a call of `run_segment`, in the same order.
     graph: fx.Graph = field(default_factory=fx.Graph)
     segments: list[Segment] = field(default_factory=list)
-    fallbacks: list[tuple[fx.Node, str]] = field(default_factory=list)
+    fallbacks: list[tuple[Origin, str]] = field(default_factory=list)
 
 
-def partition(graph: fx.Graph, support: Support, make_runner: Callable[..., Any]) -> Partition:
-    return _Splitter(graph, support, make_runner).split()
+def partition(graph: fx.Graph, support: Support) -> Partition:
+    return _Splitter(graph, support).split()
+
+
+def run_segment(*inputs: Any) -> Any:
+    """Marks the place of a segment, for the runtime to fill."""
 
 
 class _Splitter:
-    def __init__(self, graph: fx.Graph, support: Support, make_runner: Callable[..., Any]) -> None:
-        self.graph, self.support, self.make_runner = graph, support, make_runner
+    def __init__(self, graph: fx.Graph, support: Support) -> None:
+        self.graph, self.support = graph, support
         self.result = Partition()
         self.stage: dict[fx.Node, int] = {}
         # Views, numbers and constants, with the stage after which they can be built.
@@ -131,7 +136,7 @@ class _Splitter:
             self.stage[node] = ready | 1
         elif reason := self.support.why_not(node, data_dependent):
             self.stage[node] = ready | 1
-            self.result.fallbacks.append((node, reason))
+            self.result.fallbacks.append((origin_of(node), reason))
         elif viewed(node):
             self.floating[node] = ready
         else:
@@ -214,7 +219,7 @@ class _Splitter:
         segment = Segment(with_roles(graph), symbols, is_whole)
         self.result.segments.append(segment)
         args = (*map(self._symbol_in_torch, symbols), *map(self._in_torch, inputs))
-        call = self.result.graph.call_function(self.make_runner(segment), args)
+        call = self.result.graph.call_function(run_segment, args)
         for index, node in enumerate(exported):
             self.outer[node] = self.result.graph.call_function(operator.getitem, (call, index))
 

@@ -15,20 +15,13 @@ from jax import Array
 from torch import Tensor, fx
 
 from torch2xla.cache.folder import DiskCache
-from torch2xla.cache.key import Key, captured_key, lines_of
+from torch2xla.cache.key import Key, lines_of
+from torch2xla.cache.outlines import Outline
 from torch2xla.converters import Target
-from torch2xla.errors import CompileError
-from torch2xla.graph.facts import Role, facts
-from torch2xla.graph.ops import (
-    inputs_with,
-    is_getitem,
-    is_write,
-    outputs,
-    placeholders,
-    shares_a_seed,
-    where,
-)
-from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of, tensor_specs
+from torch2xla.errors import CompileError, user_line
+from torch2xla.graph.facts import facts
+from torch2xla.graph.ops import is_getitem, is_write, shares_a_seed
+from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.graph.symbols import Sizes
 from torch2xla.lowering.layouts import laid_out
 from torch2xla.lowering.pipeline import prepare
@@ -62,8 +55,8 @@ class Pending(NamedTuple):
 class Numbers:
     """A graph's run-time numbers travel as one row of integers and one of floats."""
 
-    def __init__(self, inputs: Sequence[fx.Node], floats: torch.dtype = torch.float64) -> None:
-        self._kinds = [s.kind if isinstance(s, ScalarSpec) else None for s in map(spec_of, inputs)]
+    def __init__(self, inputs: Sequence[Any], floats: torch.dtype = torch.float64) -> None:
+        self._kinds = [s.kind if isinstance(s, ScalarSpec) else None for s in inputs]
         self._tensors = [i for i, kind in enumerate(self._kinds) if kind is None]
         rows = {
             torch.int64: [i for i, kind in enumerate(self._kinds) if kind in (int, bool)],
@@ -98,34 +91,31 @@ class Numbers:
 class Builder:
     """Its graph takes the values of `symbols`, then its state, then other tensors and numbers."""
 
-    graph: fx.Graph
+    outline: Outline
     symbols: Sequence[sympy.Symbol]
     options: Options
     contract: Contract
     placement: Placement | None
     _last_winner: tuning.Form = field(default_factory=dict, init=False)
 
+    @property
+    def graph(self) -> fx.Graph:
+        return self.outline.graph
+
     @cached_property
     def numbers(self) -> Numbers:
-        inputs = placeholders(self.graph)[len(self.symbols) :]
+        inputs = self.outline.inputs[len(self.symbols) :]
         if self.placement is None or self.placement.platform != "tpu":
             return Numbers(inputs)
         # A TPU emulates float64.
-        dtypes = {spec.dtype for spec in tensor_specs(list(map(spec_of, self.graph.nodes)))}
+        dtypes = {spec.dtype for spec in self.outline.kinds}
         is_wide = not dtypes.isdisjoint((torch.float64, torch.complex128))
         return Numbers(inputs, torch.float64 if is_wide else torch.float32)
 
-    @cached_property
-    def _key(self) -> Key | None:
-        return captured_key(self.graph)
-
     def signature(self, sizes: Sequence[int]) -> Signature:
         at = Sizes(dict(zip(self.symbols, sizes, strict=True)))
-        inputs = [at.of(spec_of(node)) for node in placeholders(self.graph)[len(sizes) :]]
-        results = tuple(at.of(spec_of(node)) for node in outputs(self.graph))
-        return Signature(
-            self.numbers.specs(inputs), results, len(inputs_with(self.graph, Role.STATE))
-        )
+        inputs, results = at.of(self.outline.inputs[len(sizes) :]), at.of(self.outline.results)
+        return Signature(self.numbers.specs(inputs), results, len(self.outline.written))
 
     def build(
         self, sizes: Sequence[int], target: Target, inputs: Inputs, public: Container[int]
@@ -134,14 +124,15 @@ class Builder:
         signature = self.signature(sizes)
         shardings = lay_out(self.placement, signature, inputs) if self.placement else None
         job = Job(signature, target, self.options, self.contract, shardings)
-        finish, lines = partial(self._program, job, public), lines_of(self.graph)
+        finish = partial(self._program, job, public)
         with waiting(self.activity(sizes)):
-            key = self._key and self._key.joined(sizes)
+            key = self.outline.key and self.outline.key.joined(sizes)
             if self.options.autotunes and shardings is None and target.platform == "cpu":
                 return self._tuned(sizes, job, key, inputs, public)
             function = self._function(sizes, target)
             if (executable := load_function(function, job, key)) is not None:
                 return finish(executable)
+            lines = lines_of(self.graph)
             if not self._compiles_in_background:
                 return finish(compile_function(function, job, key, lines))
             # Decomposing traces with FX, which patches nn.Module for all threads.
@@ -184,10 +175,10 @@ class Builder:
 
     def activity(self, sizes: Sequence[int]) -> str:
         """What to tell a user who waits for this program."""
-        nodes = list(self.graph.nodes)
-        line = where(next((n for n in nodes[len(nodes) // 2 :] if facts(n).origin.op), nodes[0]))
+        line = user_line(self.outline.stack_trace)
         source = f" of {os.path.basename(line.partition(':')[0])}" if line else ""
-        return f"compiling {len(nodes):,} ops{source}" + (f" at {list(sizes)}" if sizes else "")
+        at = f" at {list(sizes)}" if sizes else ""
+        return f"compiling {self.outline.size:,} ops{source}{at}"
 
     @cached_property
     def _compiles_in_background(self) -> bool:
@@ -239,7 +230,9 @@ class Builder:
             if not is_getitem(node) and not is_write(node)
         }
         for node in distinct.values():
-            alone = Builder(isolate(node, with_results=True), (), job.options, Contract(), None)
+            alone = Builder(
+                Outline(isolate(node, with_results=True)), (), job.options, Contract(), None
+            )
             try:
                 single = replace(job, signature=alone.signature(()))
                 compile_function(alone._function((), target), single, None)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,16 +14,18 @@ from torch import fx
 
 from torch2xla import counters
 from torch2xla._compat import _torch
+from torch2xla.cache.outlines import Outline, derived
 from torch2xla.converters import TABLE
 from torch2xla.errors import FallbackWarning, explain
 from torch2xla.graph.capture import as_module
-from torch2xla.graph.facts import Role
-from torch2xla.graph.ops import inputs_with, op_name, shares_a_seed
-from torch2xla.graph.spec import spec_of, tensor_specs
+from torch2xla.graph.facts import Origin
+from torch2xla.graph.ops import shares_a_seed
+from torch2xla.graph.symbols import bind
 from torch2xla.lowering.support import Support
 from torch2xla.options import Contract, Options
-from torch2xla.passes.partition import Partition, Segment, partition
+from torch2xla.passes.partition import partition, run_segment
 from torch2xla.runtime import boundary, fallback
+from torch2xla.runtime.building import Builder
 from torch2xla.runtime.devices import forks, jax_settings
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import placement_for, target_for
@@ -35,7 +37,7 @@ from torch2xla.waiting import waiting
 @dataclass(frozen=True)
 class Plan:
     run: Callable[..., Any]
-    partition: Partition
+    fallbacks: list[tuple[Origin, str]]
     runners: list[SegmentRunner]
     fallback_ops: list[str]
     # The converter table's generation when this was planned.
@@ -45,17 +47,22 @@ class Plan:
 class CompiledGraph:
     def __init__(
         self,
-        graph: fx.Graph,
+        graph: fx.Graph | Outline,
         options: Options,
         contract: Contract | None = None,
         failed: Mapping[str, str] | None = None,
     ) -> None:
         """`failed` has the ops that could not be compiled after all, each with the reason."""
-        self.graph, self.options, self.contract = graph, options, contract or Contract()
+        self.outline = graph if isinstance(graph, Outline) else Outline(graph)
+        self.options, self.contract = options, contract or Contract()
         self.plan: Plan | None = None
         self._failed = failed or {}
-        self._written = frozenset(inputs_with(graph, Role.STATE))
+        self._written = self.outline.written
         self._planning = threading.Lock()
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.outline.graph
 
     def __call__(self, inputs: list[Any]) -> Any:
         args = tuple(inputs)
@@ -97,31 +104,40 @@ class CompiledGraph:
         return any(map(shares_a_seed, self.graph.nodes))
 
     def _make_plan(self, args: Sequence[Any]) -> Plan:
-        with waiting(f"planning {len(self.graph.nodes):,} ops"), self._planning:
+        with waiting(f"planning {self.outline.size:,} ops"), self._planning:
             if self.plan is not None and self.plan.generation == TABLE.generation:
                 return self.plan
-            generation, runners = TABLE.generation, []
-            options, contract, failed = self.options, self.contract, self._failed
-            home = home_device(tensor_specs([spec_of(node) for node in self.graph.nodes]))
+            generation, options, contract = TABLE.generation, self.options, self.contract
+            home = home_device(self.outline.kinds)
             placement = placement_for(options, home)
-            graph = self.graph if placement is None else boundary.with_saved_views_made(self.graph)
-            support = Support(graph, args, target_for(home, placement), failed)
+            target, is_remote = target_for(home, placement), placement is not None
+            support = Support(bind(self.outline.inputs, args), target, self._failed)
+            split = partial(_split, self.outline, support, is_remote)
+            setting = "partition", support.setting, is_remote
+            outlines, (outer, segments, fallbacks) = derived(self.outline, setting, split, options)
 
             def without(graph: fx.Graph, ops: Mapping[str, str]) -> Callable[..., Any]:
                 part = CompiledGraph(graph, options, replace(contract, repeats=False), ops)
                 return lambda *args: part(list(args))
 
-            def make_runner(segment: Segment) -> SegmentRunner:
-                runners.append(
-                    SegmentRunner(segment, options, contract, placement, support, without)
-                )
-                return runners[-1]
-
-            split = partition(graph, support, make_runner)
-            boundary.note_public_results(split.graph)
-            if placement is not None:
-                boundary.fetch_only_for_torch(split.graph)
-            fallback.report_ops(split.fallbacks, options.strict)
-            ops = [op_name(node.target) for node, _ in split.fallbacks]
-            self.plan = Plan(as_module(split.graph).forward, split, runners, ops, generation)
+            runners = []
+            calls = outer.find_nodes(op="call_function", target=run_segment)
+            for call, outline, (symbols, is_whole) in zip(calls, outlines, segments, strict=True):
+                own = replace(contract, repeats=contract.repeats and is_whole)
+                builder = Builder(outline, symbols, options, own, placement)
+                call.target = runner = SegmentRunner(builder, support, without)
+                runners.append(runner)
+            boundary.note_public_results(outer)
+            if is_remote:
+                boundary.fetch_only_for_torch(outer)
+            fallback.report_ops(fallbacks, options.strict)
+            ops = [origin.op for origin, _ in fallbacks]
+            self.plan = Plan(as_module(outer).forward, fallbacks, runners, ops, generation)
             return self.plan
+
+
+def _split(outline: Outline, support: Support, is_remote: bool) -> tuple[list[fx.Graph], Any]:
+    graph = boundary.with_saved_views_made(outline.graph) if is_remote else outline.graph
+    split = partition(graph, support)
+    segments = [(segment.symbols, segment.is_whole) for segment in split.segments]
+    return [segment.graph for segment in split.segments], (split.graph, segments, split.fallbacks)

@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import fx
-
 from torch2xla import counters
-from torch2xla.errors import FallbackWarning, UnsupportedError, explain
-from torch2xla.graph.ops import op_name, where
+from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
+from torch2xla.graph.facts import Origin
 from torch2xla.lowering.support import remedy_for
 from torch2xla.runtime.weights import residence
 
@@ -35,13 +33,13 @@ def report(cause: str, line: str | None, outcome: str, strict: bool, remedy: str
         _reported.add((cause, line))
 
 
-def report_ops(fallbacks: Iterable[tuple[fx.Node, str]], strict: bool) -> None:
-    first_uses: dict[str, tuple[fx.Node, str]] = {}
-    for node, reason in fallbacks:
-        first_uses.setdefault(op_name(node.target), (node, reason))
+def report_ops(fallbacks: Iterable[tuple[Origin, str]], strict: bool) -> None:
+    first_uses: dict[str, tuple[str | None, str]] = {}
+    for origin, reason in fallbacks:
+        first_uses.setdefault(origin.op, (origin.stack_trace, reason))
     outcome = "It runs in PyTorch, between XLA programs."
-    for op, (node, reason) in first_uses.items():
-        report(f"{op} {reason}.", where(node), outcome, strict, remedy_for(reason))
+    for op, (stack_trace, reason) in first_uses.items():
+        report(f"{op} {reason}.", user_line(stack_trace), outcome, strict, remedy_for(reason))
 
 
 def forget_reports() -> None:

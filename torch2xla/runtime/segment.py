@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,22 +16,18 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError, summary, user_line
 from torch2xla.graph.capture import as_module
-from torch2xla.graph.facts import Role, facts
-from torch2xla.graph.ops import draws_numbers, inputs_with, op_name, shares_a_seed, where
-from torch2xla.graph.spec import spec_of, tensor_specs
-from torch2xla.graph.symbols import Sizes
-from torch2xla.lowering.pipeline import prepare_padded
+from torch2xla.graph.facts import Origin, facts
+from torch2xla.graph.ops import shares_a_seed, where
 from torch2xla.lowering.support import Support, Unlowerable
-from torch2xla.options import Contract, Options
-from torch2xla.passes.partition import Segment
+from torch2xla.options import Options
 from torch2xla.runtime import fallback
 from torch2xla.runtime.building import Builder, Pending
 from torch2xla.runtime.devices.discovery import home_device
-from torch2xla.runtime.devices.placement import Placement, target_for
+from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket
-from torch2xla.runtime.sizes.padding import Padding
+from torch2xla.runtime.sizes.padding import Padding, padding_for
 from torch2xla.runtime.sizes.ports import mark_bucket
 from torch2xla.runtime.sizes.recurrence import Recurrence
 from torch2xla.runtime.sizes.seen import Extents
@@ -79,30 +74,26 @@ def _tensor_shapes(values: Sequence[Any]) -> tuple[Any, ...]:
 class SegmentRunner:
     def __init__(
         self,
-        segment: Segment,
-        options: Options,
-        contract: Contract,
-        placement: Placement | None,
+        builder: Builder,
         support: Support,
         without: Callable[[fx.Graph, Mapping[str, str]], Run],
     ) -> None:
         """`without` runs a graph with the ops that it is given left to PyTorch."""
         self.__name__ = self.__qualname__ = "xla_segment"
-        contract = replace(contract, repeats=contract.repeats and segment.is_whole)
-        self.builder = Builder(segment.graph, segment.symbols, options, contract, placement)
+        self.builder, options, placement = builder, builder.options, builder.placement
         # The results that the user gets. Others may stay on a device that torch cannot see.
         self.public_results: set[int] = set()
         self.programs: BoundedTable[Any, Choice] = BoundedTable()
         self._support, self._without = support, without
-        self._count = len(segment.symbols)
-        self._device = home_device(tensor_specs([spec_of(n) for n in segment.graph.nodes]))
+        self._count = len(builder.symbols)
+        self._device = home_device(builder.outline.kinds)
         self._recurrence = Recurrence()
         self.padding: Padding | None = None
-        # The nodes that keep some sizes exact.
-        self.unpadded: list[fx.Node] = []
+        # The ops that keep some sizes exact.
+        self.unpadded: list[Origin] = []
         # Each process of a mesh has only its own part of a batch, which it could not pad alone.
         is_whole_here = placement is None or not placement.spans_processes
-        self._may_pad = bool(segment.symbols) and options.new_shapes == "auto" and is_whole_here
+        self._may_pad = bool(builder.symbols) and options.new_shapes == "auto" and is_whole_here
         self._has_warned = False
         # What runs every new shape, once a compile has failed in the background.
         self._after_failure: Run | None = None
@@ -178,13 +169,9 @@ class SegmentRunner:
         builder = self.builder
         if self._may_pad:
             self._may_pad = False
-            example = Sizes(dict(zip(builder.symbols, shape.sizes, strict=True)))
             try:
                 with waiting(builder.activity(shape.sizes)):
-                    padded, self.unpadded = prepare_padded(
-                        builder.graph, builder.symbols, example, self._support
-                    )
-                    self.padding = Padding(builder, padded, shape.target) if padded else None
+                    self.padding, self.unpadded = padding_for(builder, *shape, self._support)
             except Exception as error:
                 self._give_up_padding(error)
         return self.padding
@@ -226,7 +213,7 @@ class SegmentRunner:
             return self.programs.put(shape, self._compile(shape, values))
         cause, line = "This call has a new shape, and XLA compiles each shape anew.", user_line()
         if self.unpadded:
-            op, line = op_name(self.unpadded[0].target), where(self.unpadded[0])
+            op, line = self.unpadded[0].op, user_line(self.unpadded[0].stack_trace)
             cause = f"This call has a new shape, which cannot be padded because of {op}."
         remedy = 'Pass new_shapes="compile" to compile each at once.'
         if not self._has_warned:
@@ -265,7 +252,7 @@ class SegmentRunner:
             # PyTorch would need every weight back from the device.
             or builder.placement is not None
             # PyTorch would draw other random numbers from the same seed.
-            or any(draws_numbers(node) or shares_a_seed(node) for node in builder.graph.nodes)
+            or builder.outline.is_random
         )
 
     def _compile(self, shape: Shape, values: Sequence[Any]) -> Choice:
@@ -287,9 +274,7 @@ class SegmentRunner:
     def _log_compile(self, sizes: Sequence[int]) -> None:
         why = "a new shape" if self._served() else "its first call"
         bindings = dict(zip(self.builder.symbols, sizes, strict=True)) or ""
-        log.info(
-            "Compiling a graph of %d ops for %s %s", len(self.builder.graph.nodes), why, bindings
-        )
+        log.info("Compiling a graph of %d ops for %s %s", self.builder.outline.size, why, bindings)
 
     def _around(self, error: CompileError | Unlowerable, op: str | None) -> Run:
         """Leaves the op that failed to PyTorch, or the whole segment if none is to blame."""
@@ -309,7 +294,7 @@ class SegmentRunner:
     @cached_property
     def _in_torch(self) -> Run:
         forward = as_module(self.builder.graph).forward
-        writes = bool(inputs_with(self.builder.graph, Role.STATE))
+        writes = self.builder.outline.written
 
         def run(*args: Any) -> Any:
             with Commit() as commit:

@@ -17,37 +17,42 @@ from torch2xla._compat import _torch
 from torch2xla.graph.editing import add_input, add_write
 from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_write, placeholders, with_roles
-from torch2xla.graph.spec import ScalarSpec, describe, spec_of
+from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.tracing.functional import trace_functional
 from torch2xla.training.loss import LossGraph
-from torch2xla.training.rehearsal import Update
-
-Grads = dict[int, fx.Node]
+from torch2xla.training.recipe import Play, Recipe
 
 
-class Assembly:
-    """Tensors are known by their ids. Each one used must be among the inputs."""
+def assemble(loss: LossGraph, recipe: Recipe) -> fx.Graph:
+    with _torch.no_torch_function(), torch.no_grad(), _torch.no_autocast():
+        assembly = _Assembly(loss, recipe)
+        assembly.accumulate(recipe.totals, recipe.divisor, recipe.is_last)
+        if recipe.is_last:
+            assembly.clip(recipe.trained, recipe.max_grad_norm)
+        for play in recipe.plays:
+            assembly.update(play)
+        return assembly.finish()
 
-    def __init__(self, loss: LossGraph, loss_inputs: Sequence[Any], others: Sequence[Any]) -> None:
+
+class _Assembly:
+    def __init__(self, loss: LossGraph, recipe: Recipe) -> None:
         self.graph = graph = fx.Graph()
         self._templates: dict[Hashable, fx.Graph] = {}
         self._units = itertools.count()
         self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-        nodes = [graph.node_copy(node) for node in placeholders(loss.graph)]
-        nodes += [self._placeholder(i, value) for i, value in enumerate(others)]
-        pairs = list(zip([*loss_inputs, *others], nodes, strict=True))
-        self._inputs = {id(value): node for value, node in pairs if isinstance(value, Tensor)}
-        self._numbers = iter([n for value, n in pairs[len(loss_inputs) :] if type(value) is float])
+        own = [graph.node_copy(node) for node in placeholders(loss.graph)]
+        others = [self._placeholder(i, spec) for i, spec in enumerate(recipe.others)]
+        self._inputs = [*own, *others]
+        self._numbers = (node for node in others if isinstance(spec_of(node), ScalarSpec))
         # The latest value of each node that has been written in place.
         self._latest: dict[fx.Node, fx.Node] = {}
 
-        results = self._inline(loss.graph, nodes[: len(loss_inputs)], {})
+        results = self._inline(loss.graph, own, {})
         count = len(results) - len(loss.differentiated)
         self.outputs: list[Any] = results[:count]
-        differentiated = (id(loss_inputs[i]) for i in loss.differentiated)
-        self.grads: Grads = dict(zip(differentiated, results[count:], strict=True))
+        self.grads = dict(zip(recipe.differentiated, results[count:], strict=True))
 
-    def accumulate(self, totals: dict[int, Tensor], count: int, is_last: bool) -> None:
+    def accumulate(self, totals: Sequence[tuple[int, int]], count: int, is_last: bool) -> None:
         """Adds each gradient's share to its total. The last call uses up the totals."""
 
         def add(total: Tensor, grad: Tensor | None = None) -> list[Tensor]:
@@ -59,8 +64,8 @@ class Assembly:
             total.zero_()
             return [result]
 
-        for key, total in totals.items():
-            nodes = [self._inputs[id(total)], *([self.grads[key]] if key in self.grads else [])]
+        for key, total in totals:
+            nodes = [self._inputs[total], *([self.grads[key]] if key in self.grads else [])]
             for result in self._call("accumulate", add, nodes):
                 self.grads[key] = result
 
@@ -74,24 +79,20 @@ class Assembly:
             for key in keys:
                 [self.grads[key]] = self._call("clip", _scaled, [self.grads[key], scale])
 
-    def update(self, update: Update, inputs: Sequence[Sequence[Tensor | None]]) -> None:
+    def update(self, play: Play) -> None:
         # Floats that no code would hold mark the places of the tape's numbers in its trace.
         marks = {
-            0.5 + (i + 1) * 2**-40 * 1.000123: next(self._numbers)
-            for i in range(len(update.numbers))
+            0.5 + (i + 1) * 2**-40 * 1.000123: next(self._numbers) for i in range(play.numbers)
         }
 
         def replay(*tensors: Tensor) -> list[Tensor]:
-            return update.tape.replay(tensors, list(marks))
+            return play.tape.replay(tensors, list(marks))
 
-        for unit, tensors in zip(update.units, inputs, strict=True):
-            nodes, specs = [], []
-            for source, tensor in zip(update.sources, tensors, strict=True):
-                like = unit[source.position] if tensor is None else tensor
-                nodes.append((self.grads if tensor is None else self._inputs)[id(like)])
-                specs.append(describe(like))
+        for unit in play.units:
+            nodes = [self.grads[x.at] if x.is_gradient else self._inputs[x.at] for x in unit]
+            specs = [operand.spec for operand in unit]
             last = next(iter(reversed(self.graph.nodes)))
-            self.outputs += self._call(update.tape, replay, nodes, specs, marks)
+            self.outputs += self._call(play.tape, replay, nodes, specs, marks)
             self._name_calls_after(last, f"optimizer.{next(self._units)}")
 
     def finish(self) -> fx.Graph:
@@ -111,10 +112,9 @@ class Assembly:
         for node in itertools.takewhile(lambda n: n is not last, reversed(self.graph.nodes)):
             note(node, origin=facts(node).origin._replace(module_path=path))
 
-    def _placeholder(self, position: int, value: Any) -> fx.Node:
+    def _placeholder(self, position: int, spec: TensorSpec | None) -> fx.Node:
         number = ScalarSpec(float, sympy.Symbol(f"number{position}", real=True))
-        spec = describe(value) if isinstance(value, Tensor) else number
-        return add_input(self.graph, f"update_{position}", spec=spec)
+        return add_input(self.graph, f"update_{position}", spec=spec or number)
 
     def _call(
         self,

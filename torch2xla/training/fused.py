@@ -13,15 +13,18 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
 from torch2xla.backend import build_graph
 from torch2xla.bounded import BoundedTable
+from torch2xla.cache.outlines import Outline, derived
+from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.overlap import OverlapError
 from torch2xla.runtime.weights import residence
 from torch2xla.tracing.direct import Run
-from torch2xla.training.assembly import Assembly
+from torch2xla.training.assembly import assemble
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.loss import LossGraph, check_trains_something
 from torch2xla.training.progress import Progress
+from torch2xla.training.recipe import Play, Recipe
 from torch2xla.training.rehearsal import Update, rehearse
 from torch2xla.waiting import waiting
 
@@ -66,14 +69,18 @@ class FusedStep:
         )
         if (graph := self.graphs.get(key)) is None:
             with waiting(f"tracing {type(optimizer).__name__}"):
-                assembly = Assembly(loss, loss_inputs, others)
-                assembly.accumulate(totals, progress.divisor, is_last)
-                if is_last:
-                    assembly.clip(trained, progress.max_grad_norm)
-                for update, tensors in zip(updates, inputs, strict=True):
-                    assembly.update(update, tensors)
-            contract = Contract(always_compiles=True)
-            graph = self.graphs.put(key, build_graph(assembly.finish(), self.options, contract))
+                pairs = zip(updates, inputs, strict=True)
+                recipe = Recipe(
+                    tuple(describe(x) if isinstance(x, Tensor) else None for x in others),
+                    tuple(order.get(id(loss_inputs[i])) for i in loss.differentiated),
+                    tuple(order[k] for k in trained),
+                    tuple((order[k], positions[id(total)]) for k, total in totals.items()),
+                    tuple(Play.of(*pair, order, positions) for pair in pairs),
+                    progress.divisor,
+                    is_last,
+                    progress.max_grad_norm,
+                )
+                graph = self.graphs.put(key, self._build(loss, recipe))
 
         if self._residency is None or self.options.verify:
             residence.fetch(*loss_inputs, *others)
@@ -88,6 +95,15 @@ class FusedStep:
             update.commit(optimizer, tensors, rest)
         progress.advance(trained, grad_norm)
         return results[:count]
+
+    def _build(self, loss: LossGraph, recipe: Recipe) -> Run:
+        [outline], _ = derived(
+            Outline(loss.graph),
+            recipe.setting(),
+            lambda: ([assemble(loss, recipe)], None),
+            self.options,
+        )
+        return build_graph(outline, self.options, Contract(always_compiles=True))
 
 
 def _reached(loss: LossGraph, inputs: Sequence[Any], params: dict[int, Tensor]) -> set[int]:

@@ -49,8 +49,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Padded:
-    # Takes the segment's inputs, with buckets in place of `symbols`, and then `numbers`.
-    graph: fx.Graph
+    """Of a graph that takes the segment's inputs, with buckets for `symbols`, then `numbers`."""
+
     symbols: frozenset[sympy.Symbol]
     numbers: list[ScalarSpec]
     # By position, for those that need one.
@@ -74,7 +74,7 @@ class Padded:
 
 def pad(
     graph: fx.Graph, symbols: Sequence[sympy.Symbol], example: Sizes, converters: Converters
-) -> tuple[Padded | None, list[fx.Node]]:
+) -> tuple[tuple[fx.Graph, Padded] | None, list[fx.Node]]:
     """The padded graph, unless no symbol can be padded, and the nodes that kept some exact."""
     padded = frozenset(symbols)
     obstacles: list[fx.Node] = []
@@ -87,7 +87,7 @@ def pad(
                     graph, set(symbols), Draft(padded, example), converters, attempt.splits
                 )
                 attempt.run()
-            return attempt.result, obstacles
+            return (attempt.padded_graph, attempt.result), obstacles
         except NoRule as error:
             obstacles.append(node := attempt.node)
             padded -= (error.symbols & padded) or _symbols_seen_by(node)
@@ -104,6 +104,7 @@ def _symbols_seen_by(node: fx.Node) -> set[sympy.Symbol]:
 
 class _Attempt:
     node: fx.Node
+    padded_graph: fx.Graph
     result: Padded
 
     def __init__(
@@ -143,8 +144,8 @@ class _Attempt:
         for node, layout in draft.layouts.items():
             pairs = zip(spec_of(node).shape, layout, strict=True)
             self.splits |= {size: dim for size, dim in pairs if len(dim) > 1 and size in sizes}
+        self.padded_graph = with_roles(draft.graph)
         self.result = Padded(
-            with_roles(draft.graph),
             draft.symbols,
             list(draft.true_numbers),
             self._inputs,

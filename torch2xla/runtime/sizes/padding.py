@@ -7,12 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch2xla.bounded import MAX_ENTRIES, BoundedTable
+from torch2xla.cache.outlines import derived
 from torch2xla.converters import Target
-from torch2xla.graph.facts import Role
-from torch2xla.graph.ops import inputs_with
+from torch2xla.graph.facts import Origin
+from torch2xla.graph.ops import origin_of
+from torch2xla.graph.symbols import Sizes
+from torch2xla.lowering.pipeline import prepare_padded
+from torch2xla.lowering.support import Support
 from torch2xla.passes.padding.cost import Work
 from torch2xla.passes.padding.pad import Padded
 from torch2xla.runtime.building import Builder, Pending
@@ -24,16 +28,32 @@ from torch2xla.runtime.sizes.seen import Extents
 _REMEMBERED_SIZES = 1024
 
 
+def padding_for(
+    exact: Builder, sizes: Bucket, target: Target, support: Support
+) -> tuple[Padding | None, list[Origin]]:
+    """The padded form, unless no size can be padded, and the ops that keep some exact."""
+
+    def pad() -> tuple[list[fx.Graph], Any]:
+        example = Sizes(dict(zip(exact.symbols, sizes, strict=True)))
+        found, obstacles = prepare_padded(exact.graph, exact.symbols, example, support)
+        origins = list(map(origin_of, obstacles))
+        return ([found[0]], (origins, found[1], Work(exact.graph))) if found else ([], (origins,))
+
+    setting = "pad", sizes, support.setting
+    outlines, (origins, *form) = derived(exact.outline, setting, pad, exact.options)
+    return Padding(replace(exact, outline=outlines[0]), target, *form) if form else None, origins
+
+
 class Padding:
-    def __init__(self, exact: Builder, padded: Padded, target: Target) -> None:
-        self.builder = replace(exact, graph=padded.graph)
+    def __init__(self, builder: Builder, target: Target, padded: Padded, work: Work) -> None:
+        self.builder = builder
         self.programs: BoundedTable[tuple[Bucket, Target], Program | Pending] = BoundedTable()
         self._padded = padded
-        self._writes = len(inputs_with(padded.graph, Role.STATE))
+        self._writes = len(builder.outline.written)
         self._ports: BoundedTable[tuple[Bucket, Bucket], Ports] = BoundedTable(_REMEMBERED_SIZES)
-        given, is_cpu = exact.options.buckets, target.platform == "cpu"
-        work, multiples = Work(exact.graph), self._batch_multiples()
-        self.buckets = Buckets(padded, exact.symbols, work, given, multiples, is_cpu)
+        given, is_cpu = builder.options.buckets, target.platform == "cpu"
+        multiples = self._batch_multiples()
+        self.buckets = Buckets(padded, builder.symbols, work, given, multiples, is_cpu)
 
     def _batch_multiples(self) -> dict[sympy.Symbol, int]:
         rules = self.builder.placement and self.builder.placement.rules
