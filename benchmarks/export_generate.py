@@ -44,14 +44,14 @@ def contenders(model: Any, inputs: Any, counts: tuple[int, int]) -> dict[Any, Ca
     return runs
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, nargs=2, default=(16, 48), metavar=("FEW", "MANY"))
     parser.add_argument("--layers", type=int, default=30, help="fewer, for a quick run")
     parser.add_argument("--int8", action="store_true", help="quantize the weights with torchao")
-    settings = parser.parse_args()
+    settings = parser.parse_args(argv)
 
     model = hf.AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.float32, num_hidden_layers=settings.layers
@@ -81,6 +81,8 @@ def main() -> None:
             f"a call of {many} {statistics.median(times[name, many]):.0f} ms"
         )
     print(f"exported / wrap, a token: {token['exported'] / token['wrap']:.2f}")
+    title = f"An exported {'int8 ' * settings.int8}token, over one through wrap (ms)"
+    return {"cost": (title, token["exported"], token["wrap"])}
 
 
 if __name__ == "__main__":

@@ -60,10 +60,11 @@ def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any
         models[name] = model
         for _ in range(2 if workload.kind == "train" or setup.device == "cuda" else 0):
             runs[name]()
-    # A quantized weight reports the size of its floats.
-    if workload.kind == "generate" and not workload.quantization:
+    if workload.kind == "generate":
         runs["xla-half"] = partial(runs["xla"], NEW_TOKENS // 2)
         runs["xla-half"]()
+    # A quantized weight reports the size of its floats.
+    if workload.kind == "generate" and not workload.quantization:
         runs["read-weights"] = _weight_reader(model)
     before = torch2xla.stats()
     results = interleaved(runs, seconds)

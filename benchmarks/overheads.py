@@ -1,8 +1,9 @@
-"""Costs that the workloads do not show: one call, and changing sizes."""
+"""Costs that the workloads do not show: one call, changing sizes, the Trainer and exports."""
 
 from __future__ import annotations
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -23,7 +24,15 @@ def tiny_call() -> dict[str, Any]:
     return interleaved(runs, seconds=20)
 
 
+def _script(name: str, *argv: str) -> dict[str, Any]:
+    """Imported late, since a first call has to pay for importing JAX."""
+    return import_module(f"benchmarks.{name}").main(list(argv))
+
+
 OVERHEADS = {
     "tiny-call": tiny_call,
+    "trainer": partial(_script, "trainer"),
+    "exported-token": partial(_script, "export_generate"),
+    "exported-token-int8": partial(_script, "export_generate", "--int8"),
     **{name: partial(measure_varied, name) for name in VARIED},
 }

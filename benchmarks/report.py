@@ -99,15 +99,23 @@ def _start_table(results: Results) -> str:
 
 
 def _cost_table(results: Results) -> str:
-    costs = []
+    costs, own = [], {}
     for name, result in _workloads(results, "steady").items():
-        if "read-weights" in (times := result["steady"]):
-            token = (times["xla"]["ms"] - times["xla-half"]["ms"]) / (NEW_TOKENS // 2)
+        times = result["steady"]
+        own[name], subject = times["xla"]["ms"], "a call"
+        if "xla-half" in times:
+            own[name] = (own[name] - times["xla-half"]["ms"]) / (NEW_TOKENS // 2)
+            subject = "a token"
+        plain, _, precision = name.rpartition("-")
+        if precision in ("bf16", "int8") and plain in own:
+            costs.append((f"{name}: {subject}, over a float32 one (ms)", own[name], own[plain]))
+        elif "read-weights" in times:
             title = f"{name}: a token, over reading the weights (ms)"
-            costs.append((title, token, times["read-weights"]["ms"]))
+            costs.append((title, own[name], times["read-weights"]["ms"]))
     if tiny := results.get("tiny-call"):
         microseconds = [tiny[name]["ms"] * 1e3 for name in ("xla", "aot_eager")]
         costs.append(("A tiny call, over aot_eager's (µs)", *microseconds))
+    costs += (result["cost"] for result in _workloads(results, "cost").values())
     rows = [[title, _ratio(ours, base)] for title, ours, base in costs]
     return _table(["Cost", "Ratio"], rows) if rows else ""
 

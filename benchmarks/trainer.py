@@ -80,14 +80,14 @@ def turn(trainer: Any) -> tuple[float, float]:
     return 1e3 * statistics.mean(b - a for a, b in itertools.pairwise(clock.times)), loss
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=4, help="in each turn")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=64, help="at most; at least a quarter of it")
     parser.add_argument("--layers", type=int, help="fewer than the model's 30, for a quick trial")
-    settings = parser.parse_args()
+    settings = parser.parse_args(argv)
 
     def programs() -> int:
         return torch2xla.stats().xla_compiles + torch2xla.stats().cache_hits
@@ -111,6 +111,8 @@ def main() -> None:
     for name, values in times.items():
         print(f"{name:6} {medians[name]:.0f} ms a step ({min(values):.0f} to {max(values):.0f})")
     print(f"Speed-up: {medians['stock'] / medians['xla']:.2f}x, with {programs()} programs")
+    title = "A step of torch2xla.Trainer, over the stock one's (ms)"
+    return {"cost": (title, medians["xla"], medians["stock"])}
 
 
 if __name__ == "__main__":
