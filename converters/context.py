@@ -39,6 +39,8 @@ class Target:
     folds_rows: bool = False
     # A product of few rows is quicker with the weight on the left.
     turns_products: bool = True
+    # A weight's gradient is quicker with its smaller operand copied.
+    turns_gradients: bool = False
     # A GPU's major compute capability, or a TPU's version. Zero where JAX's user picks the device.
     generation: int = 0
     # Off the CPU: the name and size of each axis of the mesh, and those that split the batch.

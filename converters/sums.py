@@ -1,9 +1,11 @@
-"""The sum that converters use where it may run over several axes."""
+"""Reductions in the forms that XLA's CPU compiler runs well."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 from jax import Array, lax
 
@@ -11,6 +13,8 @@ from torch2xla.converters.context import Context
 
 # The most terms that one sum over several axes takes on the CPU.
 MAX_TERMS = 256
+# A last axis of at least this length, in an array of at least this size, is folded first.
+MIN_FOLDED_LENGTH, MIN_FOLDED_SIZE = 128, 2**16
 
 
 def summed(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
@@ -24,3 +28,22 @@ def summed(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
                 inner.insert(0, left.pop())
             x = lax.optimization_barrier(lax.reduce_sum(x, inner))
     return lax.reduce_sum(x, left)
+
+
+def folded(
+    ctx: Context, x: Array, axes: Sequence[int], combine: Any, finish: Callable[..., Array]
+) -> Array:
+    """`finish(x, axes)`, a reduction by `combine`.
+
+    XLA's CPU reduction along a row takes one entry at a time. Combining slices takes vectors.
+    """
+    if ctx.platform != "cpu" or ctx.target.sharded or tuple(axes) != (x.ndim - 1,):
+        return finish(x, axes)
+    is_static = all(isinstance(size, int) for size in x.shape)
+    if not is_static or x.shape[-1] < MIN_FOLDED_LENGTH or x.size < MIN_FOLDED_SIZE:
+        return finish(x, axes)
+    folds = 16 if x.shape[-1] >= 4 * MIN_FOLDED_LENGTH else 8
+    width, left_over = divmod(x.shape[-1], folds)
+    slices = (lax.slice_in_dim(x, i * width, (i + 1) * width, axis=-1) for i in range(folds))
+    result = finish(lax.optimization_barrier(reduce(combine, slices)), axes)
+    return combine(result, finish(x[..., -left_over:], axes)) if left_over else result

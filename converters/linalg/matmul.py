@@ -23,6 +23,8 @@ MIN_BLOCKED_SIZE = 2**18
 BLOCK_ROWS = 64
 # A weight of so many elements meets one row faster as a batch of its two halves.
 HALVED_SIZES = range(2**16, 2**21)
+# A weight's gradient this many times as wide as tall, or the reverse, repays a transposed copy.
+WIDE, TALL = 2, 8
 
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
@@ -38,6 +40,8 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
         return _row_by_blocks(a, b)
     if b.ndim > 1 and repays_widening(ctx, *a.shape[-2:], b.shape[-1]):
         a, b = widen(a), widen(b)
+    if _is_lopsided_weight_gradient(ctx, a, b):
+        return _with_smaller_transposed(a, b)
     if not _is_few_rows_by_weight(ctx, a, b):
         return contract(a, b)
     if a.shape[0] == 1:  # given `x @ w.T`, XLA would copy the weight to transpose it
@@ -45,6 +49,23 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     # XLA repacks the right operand on each call, so that should be the small one. The barriers
     # keep it from turning the product back round.
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
+
+
+def _is_lopsided_weight_gradient(ctx: Context, a: Array, b: Array) -> bool:
+    """`x.T @ y`, where one of the two is much the smaller."""
+    if not ctx.target.turns_gradients or b.dtype != jnp.float32 or (a.ndim, b.ndim) != (2, 2):
+        return False
+    (rows, depth), columns = a.shape, b.shape[1]
+    if _left_spec(ctx).stride != (1, rows) or ctx.spec("mat2").stride != (columns, 1):
+        return False
+    return min(rows, depth, columns) > 1 and (WIDE * rows <= columns or rows >= TALL * columns)
+
+
+def _with_smaller_transposed(a: Array, b: Array) -> Array:
+    """XLA's quicker library takes no transposed left operand, so the smaller one is copied."""
+    if len(a) < b.shape[1]:
+        return contract(lax.optimization_barrier(a), b)
+    return lax.optimization_barrier(contract(lax.optimization_barrier(b.T), a.T)).T
 
 
 def _weight_by_row(ctx: Context, weight: Array, row: Array) -> Array:

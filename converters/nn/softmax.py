@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,37 +11,18 @@ from jax import Array, lax
 from torch2xla.converters.arrays import axes_of
 from torch2xla.converters.context import Context
 from torch2xla.converters.registry import aten, converter
-
-# A last axis of at least this length, in an array of at least this size, is folded first.
-MIN_FOLDED_LENGTH, MIN_FOLDED_SIZE = 128, 2**16
+from torch2xla.converters.sums import folded
 
 
 def row_sum(ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
-    return _reduced(ctx, x, axes, lax.add, 0)
+    return lax.expand_dims(folded(ctx, x, axes, lax.add, lax.reduce_sum), axes)
 
 
 def row_peak(ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
-    return _reduced(ctx, lax.stop_gradient(x), axes, lax.max, -np.inf)
+    def peak(part: Array, axes: tuple[int, ...]) -> Array:
+        return lax.reduce(part, np.array(-np.inf, x.dtype), lax.max, axes)  # also of an empty row
 
-
-def _reduced(
-    ctx: Context, x: Array, axes: tuple[int, ...], combine: Callable[..., Array], neutral: float
-) -> Array:
-    """XLA's CPU reduction along a row takes one entry at a time. Combining slices takes vectors."""
-
-    def plain(part: Array) -> Array:
-        return lax.expand_dims(lax.reduce(part, np.array(neutral, x.dtype), combine, axes), axes)
-
-    if ctx.platform != "cpu" or ctx.target.sharded or axes != (x.ndim - 1,):
-        return plain(x)
-    is_static = all(isinstance(size, int) for size in x.shape)
-    if not is_static or x.shape[-1] < MIN_FOLDED_LENGTH or x.size < MIN_FOLDED_SIZE:
-        return plain(x)
-    folds = 16 if x.shape[-1] >= 4 * MIN_FOLDED_LENGTH else 8
-    width, left_over = divmod(x.shape[-1], folds)
-    slices = (lax.slice_in_dim(x, i * width, (i + 1) * width, axis=-1) for i in range(folds))
-    result = plain(lax.optimization_barrier(reduce(combine, slices)))
-    return combine(result, plain(x[..., -left_over:])) if left_over else result
+    return lax.expand_dims(folded(ctx, lax.stop_gradient(x), axes, lax.max, peak), axes)
 
 
 def masked_exponentials(

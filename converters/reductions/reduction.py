@@ -17,7 +17,7 @@ from torch2xla.converters.dtypes import cast, is_complex, widen, widened
 from torch2xla.converters.elementwise.arithmetic import divide
 from torch2xla.converters.elementwise.unary import absolute
 from torch2xla.converters.registry import aten, converter, prims
-from torch2xla.converters.sums import summed
+from torch2xla.converters.sums import folded, summed
 
 Dims = int | Sequence[int] | None
 
@@ -28,6 +28,13 @@ def reduce_max(x: Array, axes: Sequence[int]) -> Array:
 
 def reduce_min(x: Array, axes: Sequence[int]) -> Array:
     return (lax.reduce_and if x.dtype == np.bool_ else lax.reduce_min)(x, axes)
+
+
+def _peak(ctx: Context, x: Array, dims: Dims, combine: Any, finish: Any) -> Array:
+    # Folding would share a gradient unevenly among ties, where JAX takes it.
+    if not ctx.target.folds_rows or x.dtype != np.float32:
+        return finish(x, axes_of(x, dims))
+    return folded(ctx, x, axes_of(x, dims), combine, finish)
 
 
 def _as(out: Any, x: Array) -> Array:
@@ -70,17 +77,18 @@ def mean(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Ar
 
 @converter(aten.amax.default, aten.max.default)
 def amax(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return _as(ctx.out, reduce_max(x, axes_of(x, dims)))
+    return _as(ctx.out, _peak(ctx, x, dims, lax.max, reduce_max))
 
 
 @converter(aten.amin.default, aten.min.default)
 def amin(ctx: Context, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return _as(ctx.out, reduce_min(x, axes_of(x, dims)))
+    return _as(ctx.out, _peak(ctx, x, dims, lax.min, reduce_min))
 
 
 @converter(aten.aminmax.default)
 def aminmax(ctx: Context, x: Array, *, dim: Dims = None, keepdim: bool = False) -> list[Array]:
-    return [_as(ctx.out[0], reduce(x, axes_of(x, dim))) for reduce in (reduce_min, reduce_max)]
+    ways = (lax.min, reduce_min), (lax.max, reduce_max)
+    return [_as(ctx.out[0], _peak(ctx, x, dim, *way)) for way in ways]
 
 
 def _truth(reduce: Callable[..., Array], op: Any) -> None:

@@ -109,6 +109,12 @@ def _shifted(padded: Array, windows: Sequence[Window]) -> list[Array]:
 
 
 def _weighted_sum(parts: Sequence[Array], weight: Array) -> Array:
-    # Without the barrier, each position would read the weight with a stride.
-    rows = lax.optimization_barrier(weight.reshape(weight.shape[0], -1).T)
+    rows = _stored(weight.reshape(weight.shape[0], -1).T)
     return reduce(lax.add, (part * rows[i] for i, part in enumerate(parts)))
+
+
+def _stored(x: Array) -> Array:
+    """x, in memory. XLA drops barriers before it fuses, so each position would read the weight
+    with a stride, in four times the time. It fuses no window, and this one adds only a zero."""
+    ones, whole = (1,) * x.ndim, [(0, 0)] * x.ndim
+    return lax.reduce_window(x[None], 0.0, lax.add, (2, *ones), (1, *ones), [(0, 1), *whole])[0]

@@ -33,3 +33,10 @@ def test_the_weight_is_not_copied():
     with on_xla():
         report = explain(lambda row: row @ weight, torch.randn(1, 256)).to_dict()
     assert report["graphs"][0]["programs"][0]["temporary_bytes"] < weight.nbytes / 8
+
+
+@pytest.mark.parametrize("inputs, outputs", [(6, 12), (48, 6), (7, 9)])
+def test_a_weights_gradient_of_any_proportions(inputs, outputs):
+    shapes = (5, inputs), (inputs, outputs), (outputs, inputs)
+    operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    assert_matches_eager(lambda x, a, b: (x @ a) * (x @ b.T), *operands, grad=True)

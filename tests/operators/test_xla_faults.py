@@ -28,11 +28,12 @@ def test_large_reductions_keep_nan(dtype):
 
 
 @pytest.mark.parametrize("length", [128, 1003])
-def test_a_long_softmax_reads_every_entry(length):
+def test_a_long_softmax_or_maximum_reads_every_entry(length):
     x = torch.randn(600, length)
     x[:16].diagonal().fill_(200), x[16:32, -16:].diagonal().fill_(200)
     x[40, -1], x[41, 70], x[42, 1:] = torch.nan, torch.nan, -torch.inf
     assert_matches_eager(lambda x: (x.softmax(1), x.log_softmax(1)), x)
+    assert_matches_eager(lambda x: (x.amax(1), (-x).amin(1, True), *x.aminmax(dim=1)), x, **EXACT)
     assert_matches_eager(lambda x: x.softmax(1), x[50:].requires_grad_(), grad=True)
 
 

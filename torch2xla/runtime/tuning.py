@@ -50,6 +50,7 @@ def candidates(graph: fx.Graph, job: Job) -> Iterator[Form]:
     applies = {
         "channels_last": has_convolutions,
         "turns_products": bool(products),
+        "turns_gradients": any("backward" in name for name, _ in calls) and bool(products),
         "folds_rows": bool(products) and (torch.float16 in dtypes or has_integers),
         "has_bfloat16": torch.bfloat16 in dtypes,
         "widens_products": is_narrow,

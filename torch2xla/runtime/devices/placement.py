@@ -107,6 +107,7 @@ _CPU_TARGETS = (
         has_bfloat16=_HAS_BFLOAT16,
         channels_last=True,
         folds_rows=True,
+        turns_gradients=True,
     ),
     Target("cpu", sharded=True),
 )
