@@ -213,7 +213,7 @@ def test_models_and_inputs_that_cannot_be_exported():
     hooked.lm_head.register_forward_hook(lambda *_: None)
     for subject, given, message in [
         (nn.Linear(2, 2), inputs, "not a transformers model that can generate"),
-        (tiny("mamba"), inputs, "MambaForCausalLM's generate cannot be exported"),
+        (tiny("gpt_neo"), inputs, "GPTNeoForCausalLM's generate cannot be exported"),
         (hooked, inputs, "forward hooks"),
         (model, inputs["input_ids"], "inputs must be a dict"),
         (model, {"input_ids": [[1, 2]]}, "must be a tensor"),

@@ -22,12 +22,18 @@ def cache_of(output):
     return next(value for value in output.values() if isinstance(value, transformers.Cache))
 
 
+def held_by(layer):
+    names = ("keys", "values", "conv_states", "recurrent_states", "has_previous_state")
+    held = {name: getattr(layer, name, None) for name in (*names, "cumulative_length_linear")}
+    return held, layer.get_seq_length() if hasattr(layer, "get_seq_length") else None
+
+
 def comparable(output):
     """Every tensor of a generate output, those in its cache included."""
     if isinstance(output, transformers.EncoderDecoderCache):
         return [comparable(output.self_attention_cache), comparable(output.cross_attention_cache)]
     if isinstance(output, transformers.Cache):
-        return [(x.keys, x.values, x.get_seq_length()) for x in output.layers]
+        return [held_by(layer) for layer in output.layers]
     if isinstance(output, dict):
         return {name: comparable(value) for name, value in output.items()}
     return output
@@ -280,7 +286,6 @@ def test_concurrent_first_calls():
     [
         ("gpt2", {"use_cache": False}, "use_cache is off"),
         ("gpt_neo", {}, "does not declare support"),
-        ("mamba", {}, "does not declare support"),
     ],
 )
 def test_without_a_static_cache_it_says_why(kind, setting, reason):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, cache_utils
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 # "past_key_values" in earlier releases of transformers.
@@ -16,6 +16,26 @@ SAMPLE, BEAM_SEARCH, ASSISTED_SEARCH = "_sample", "_beam_search", "_assisted_dec
 RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
 if not hasattr(GenerationMixin, RUN_ENCODER):  # as in transformers 5.17
     RUN_ENCODER = "_prepare_encoder_decoder_kwargs_for_generation"
+
+# Earlier releases have no layers for recurrent state, or models that reach into them.
+HAS_RECURRENT_LAYERS = all(
+    hasattr(cache_utils.Cache, name) for name in ("get_conv_state", "increase_count")
+)
+RecurrentLayerMixin: Any = getattr(cache_utils, "LinearAttentionCacheLayerMixin", object)
+_RECURRENT_LAYER_NAMES = (
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "LinearAttentionAndStaticFullAttentionLayer",
+    "LinearAttentionAndStaticSlidingWindowAttentionLayer",
+)
+RECURRENT_LAYERS = tuple(
+    getattr(cache_utils, name, None) for name in _RECURRENT_LAYER_NAMES if HAS_RECURRENT_LAYERS
+)
+# Their names in a config's `layer_types`.
+RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+# The layer of a block that keeps nothing, such as a hybrid's MLP.
+EMPTY_LAYER = getattr(cache_utils, "DummyLayer", None)
 
 
 def is_stock(model: Any, method: str) -> bool:
@@ -42,6 +62,22 @@ def attention_kind(config: Any) -> str:
 
 def is_the_callers(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
+
+
+def read_states(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    """A recurrent layer's last inputs to its convolution, and its state."""
+    if not layer.has_previous_state[0]:
+        return None, None
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+def write_states(layer: Any, inputs: Tensor | None, state: Tensor | None, length: int) -> None:
+    """Copies them into a recurrent layer, which has then seen `length` tokens."""
+    if inputs is not None:
+        layer.update_conv_state(inputs)
+        layer.cumulative_length_linear.fill_(length)
+    if state is not None:
+        layer.update_recurrent_state(state)
 
 
 def pad_token(config: Any) -> int:

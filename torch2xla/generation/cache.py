@@ -1,4 +1,4 @@
-"""Keys and values in buffers of fixed size, for the length of one `generate` call."""
+"""A cache's contents in buffers of fixed size, for the length of one `generate` call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from transformers import cache_utils as hf
 
 from torch2xla._compat import _transformers
 from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, with_rows, zero_padded
-from torch2xla.generation.steps import Layers
+from torch2xla.generation.layers import Layers, dense_copy, is_recurrent, map_layers, map_states
 from torch2xla.runtime.weights import residence
 
 _CACHES = (hf.DynamicCache, hf.StaticCache)
@@ -29,10 +29,21 @@ def why_not_fixed(cache: Any) -> str | None:
             return f"it uses a {type(part).__name__}"
         if part.offloading:
             return "its cache is offloaded"
+        recurrent = [x for x in part.layers if type(x) in _transformers.RECURRENT_LAYERS]
+        known = (*_LAYERS, *_transformers.RECURRENT_LAYERS, _transformers.EMPTY_LAYER)
         for layer in part.layers:
-            if type(layer) not in _LAYERS:
+            if type(layer) not in (known if recurrent and part is cache else _LAYERS):
                 return f"its cache has a {type(layer).__name__}"
+        if any(layer.number_of_states != 1 for layer in recurrent):
+            return "its layers have several recurrent states each"
+        if any(layer.record_past for layer in recurrent):
+            return "its recurrent state has to be able to go back"
     return None
+
+
+def has_recurrent_state(cache: Any) -> bool:
+    layers = getattr(cache, "layers", ())
+    return any(type(layer) in _transformers.RECURRENT_LAYERS for layer in layers)
 
 
 def _parts(cache: Any) -> tuple[Any, ...]:
@@ -59,8 +70,9 @@ class FixedCache(hf.Cache):
         self.capacity = self.least_capacity = 0
         # The sequences of the batch, and how many the buffers have. Zero until the first call.
         self.rows = self.padded_rows = 0
-        self.own: Layers = _read(own)
-        self.cross: Layers | None = _read(cross[0]) if cross else None
+        self.own: Layers = read(own)
+        self.cross: Layers | None = read(cross[0]) if cross else None
+        self.is_recurrent = is_recurrent(self.own)
         # The encoder's length without padding. None while the real cache needs nothing of `cross`.
         self.cross_length: int | None = None
         # The object that runs the model over this cache.
@@ -92,8 +104,12 @@ class FixedCache(hf.Cache):
         """In place, so the buffers stay XLA's. Beams of one input share its encoder states."""
         if not torch.equal(beam_idx.cpu(), torch.arange(len(beam_idx), dtype=beam_idx.dtype)):
             residence.release(chain(*self.own))
-            filled = map_layers(self.own, lambda states: states[: self.rows, :, : self.length])
-            map_layers(filled, lambda states: states.copy_(states[beam_idx.to(states.device)]))
+
+            def reorder(states: torch.Tensor) -> None:
+                states[: self.rows] = states[beam_idx.to(states.device)]
+
+            map_layers(self.own, lambda states: reorder(states[:, :, : self.length]))
+            map_states(self.own, reorder)
 
     def crop(self, tokens_to_remove: int) -> None:
         self.length -= abs(int(tokens_to_remove))
@@ -112,12 +128,11 @@ class FixedCache(hf.Cache):
         return self.real
 
 
-def map_layers(layers: Layers, change: Any) -> Layers:
-    return [(k, v) if k is None else (change(k), change(v)) for k, v in layers]
+def read(cache: Any) -> Layers:
+    """Each layer's keys and values by index in the sequence, and copies of any recurrent states.
 
-
-def _read(cache: Any) -> Layers:
-    """Each layer's states by index in the sequence. Those that left a sliding window are zeros."""
+    Those that left a sliding window are zeros.
+    """
     length = int(cache.get_seq_length())
 
     def by_index(states: torch.Tensor) -> torch.Tensor:
@@ -126,11 +141,22 @@ def _read(cache: Any) -> Layers:
             return torch.nn.functional.pad(states, (0, 0, forgotten, 0))
         return states[:, :, :length]
 
-    held = [(x.keys, x.values) if x.get_seq_length() else (None, None) for x in cache.layers]
-    return map_layers(held, by_index) if length else []
+    def held(layer: Any) -> tuple[Any, ...]:
+        has_keys = isinstance(layer, hf.CacheLayerMixin) and layer.get_seq_length()
+        pair = (layer.keys, layer.values) if has_keys else (None, None)
+        is_plain = type(layer) not in _transformers.RECURRENT_LAYERS
+        return pair if is_plain else (*pair, *_transformers.read_states(layer))
+
+    if not (length or has_recurrent_state(cache)):
+        return []
+    return map_states(map_layers(list(map(held, cache.layers)), by_index), dense_copy)
 
 
 def _append(cache: Any, layers: Layers, rows: int, start: int, stop: int) -> None:
-    for index, (keys, values) in enumerate(layers):
-        if keys is not None and stop > start:
+    if stop <= start:
+        return
+    for index, (keys, values, *states) in enumerate(map_states(layers, lambda x: x[:rows])):
+        if keys is not None:
             cache.update(keys[:rows, :, start:stop], values[:rows, :, start:stop], index)
+        if states:
+            _transformers.write_states(cache.layers[index], states[0], states[1], stop)

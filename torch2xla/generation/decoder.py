@@ -1,11 +1,14 @@
 """Runs the model for `generate`: pads its inputs, calls a compiled step, and crops the outputs.
 
 Padding goes on the right, where a causal model cannot see it, and later tokens overwrite it. So
-every token has the position and the cache slot that it has in eager.
+every token has the position and the cache slot that it has in eager. For a recurrent model,
+recurrent.py moves it to the front for the length of the call.
 """
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -13,9 +16,11 @@ from torch import Tensor
 
 from torch2xla._compat import _transformers
 from torch2xla._compat._torch import dynamo, pytree
-from torch2xla.generation import buckets, encoder
+from torch2xla.errors import FallbackWarning, explain, user_line
+from torch2xla.generation import buckets, encoder, recurrent
 from torch2xla.generation.buckets import edge_padded, zero_padded
-from torch2xla.generation.cache import FixedCache, map_layers
+from torch2xla.generation.cache import FixedCache
+from torch2xla.generation.layers import has_keys, map_layers
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER, forward_step
 from torch2xla.generation.support import has_tensors, position_limit
@@ -37,24 +42,15 @@ class Decoder:
         names, past = self.names, cache.length
         tokens = inputs[names.embeds if inputs.get(names.ids) is None else names.ids]
         length, wanted_logits = tokens.shape[1], inputs.get("logits_to_keep")
-        is_bucketed = self._steps_keep_shape if length == 1 else self._can_pad(inputs)
-        size = self._bucket(inputs, past, length) if is_bucketed else length
         if not cache.rows:
             rows = len(tokens)
             cache.set_rows(rows, buckets.batch_bucket(rows) if self._can_add_rows(inputs) else rows)
-        if past:
-            cache.reserve(past + size)
-
-        inputs = self.with_fixed_shapes(cache, inputs, tokens, cache.capacity if past else size)
-        if length > 1 and is_bucketed:
-            self._pad_tokens(inputs, length, size)
-        slots = torch.arange(past, past + size, device=tokens.device) if past else None
-        step = (
-            self.programs.bucketed(forward_step, inputs, cache.capacity)
-            if is_bucketed
-            else self.programs.unbucketed(forward_step)
-        )
-        kind, fields, own, cross = step(self.model, inputs, cache.own, cache.cross, slots)
+        is_bucketed = self._steps_keep_shape if length == 1 else self._can_pad(inputs)
+        if cache.is_recurrent and length > 1 and is_bucketed:
+            results = None if past else self._recurrent_prompt(cache, inputs, tokens)
+            kind, fields, own, cross = results or self._forward(cache, inputs, tokens, False)
+        else:
+            kind, fields, own, cross = self._forward(cache, inputs, tokens, is_bucketed)
 
         cache.length += length
         cache.own = own or cache.own
@@ -69,6 +65,45 @@ class Decoder:
             fields["logits"] = fields["logits"][:, -wanted_logits:]
         return kind(**fields, **{CACHE: cache})
 
+    def _forward(
+        self, cache: FixedCache, inputs: dict[str, Any], tokens: Tensor, is_bucketed: bool
+    ) -> Any:
+        past, length = cache.length, tokens.shape[1]
+        size = self._bucket(inputs, past, length) if is_bucketed else length
+        if past:
+            cache.reserve(past + size)
+        # A recurrent layer takes the mask's last entries to be those of the new tokens.
+        is_mask_padded = past and not (cache.is_recurrent and length > 1)
+        mask_size = cache.capacity if is_mask_padded else past + size
+        inputs = self.with_fixed_shapes(cache, inputs, tokens, mask_size)
+        if length > 1 and is_bucketed:
+            self._pad_tokens(inputs, length, size)
+        slots = torch.arange(past, past + size, device=tokens.device) if past else None
+        step = (
+            self.programs.bucketed(forward_step, inputs, cache.capacity)
+            if is_bucketed
+            else self.programs.unbucketed(forward_step)
+        )
+        return step(self.model, inputs, cache.own, cache.cross, slots)
+
+    def _recurrent_prompt(self, cache: FixedCache, inputs: dict[str, Any], tokens: Tensor) -> Any:
+        """None if padding would change the results."""
+        model, length = self.model, tokens.shape[1]
+        size = self._bucket(inputs, 0, length)
+        inputs = self.with_fixed_shapes(cache, inputs, tokens, size)
+        self._pad_tokens(inputs, length, size)
+        step = self.programs.bucketed(recurrent.prompt_step, inputs)
+        reason = self.programs.padding_trials.obtain(
+            (weakref.ref(model), recurrent.zero_biases(model)),
+            lambda: recurrent.why_padding_shows(step, model, inputs, cache.own),
+        )
+        if reason is None:
+            return step(model, inputs, cache.own, inputs[self.names.mask].new_tensor(length))
+        cause = f"generate cannot pad this {type(model).__name__}'s prompts, since {reason}."
+        remedy = "The results are the same, but each length of prompt is a new shape."
+        warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+        return None
+
     def with_fixed_shapes(
         self, cache: FixedCache, inputs: dict[str, Any], tokens: Tensor, mask_size: int
     ) -> dict[str, Any]:
@@ -76,9 +111,11 @@ class Decoder:
         inputs = {name: value for name, value in inputs.items() if name != CACHE}
         batch, length = tokens.shape[:2]
         mask = inputs.get(self.names.mask)
-        if mask is None:
-            mask = tokens.new_ones(batch, cache.length + length, dtype=torch.long)
-        inputs[self.names.mask] = zero_padded(mask[:, :mask_size].long(), 1, mask_size)
+        # Without keys, nothing is left of earlier tokens for a mask to hide.
+        if not (cache.is_recurrent and cache.length) or has_keys(cache.own):
+            if mask is None:
+                mask = tokens.new_ones(batch, cache.length + length, dtype=torch.long)
+            inputs[self.names.mask] = zero_padded(mask[:, :mask_size].long(), 1, mask_size)
         if (positions := inputs.get(self.names.positions)) is not None:
             inputs[self.names.positions] = zero_padded(positions, -1, length)
         inputs["return_dict"] = True

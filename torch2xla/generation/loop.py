@@ -11,12 +11,12 @@ from torch import Tensor
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 from torch2xla._compat import _transformers
-from torch2xla._compat._transformers import is_stock
 from torch2xla.generation import processors
 from torch2xla.generation.buckets import with_rows, zero_padded
 from torch2xla.generation.cache import FixedCache
 from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.steps import CACHE, decode_step
+from torch2xla.generation.support import has_plain_inputs
 
 # XLA cannot be interrupted, so it comes back this often.
 MAX_STEPS = 64
@@ -25,22 +25,18 @@ MAX_NOISE = 2**20
 # Off the CPU, each return to Python leaves the device idle.
 MAX_NOISE_ON_DEVICE = 2**24
 
-# These add only position ids, which count up as the loop's do.
-_PLAIN_INPUT_PREPARERS = ("WhisperForConditionalGeneration.prepare_inputs_for_generation",)
-
 
 def can_loop(
     decoder: Decoder, prompt: Tensor, logits_processor: Any, stopping_criteria: Any, config: Any
 ) -> bool:
     """Whether nothing needs to run in Python between two tokens."""
     model = decoder.model
-    preparer = getattr(model.prepare_inputs_for_generation, "__qualname__", None)
     kinds = {type(criterion) for criterion in stopping_criteria}
     records = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
     return (
         not decoder.is_hooked
         and _transformers.has_stock_steps(model)
-        and (is_stock(model, "prepare_inputs_for_generation") or preparer in _PLAIN_INPUT_PREPARERS)
+        and has_plain_inputs(model)
         and {MaxLengthCriteria} <= kinds <= {MaxLengthCriteria, EosTokenCriteria}
         and all(processors.can_translate(p, prompt.shape[1]) for p in logits_processor)
         and not (config.return_dict_in_generate and any(getattr(config, r) for r in records))
@@ -128,7 +124,8 @@ class _Loop:
     def _inputs(self, token: Tensor) -> dict[str, Any]:
         cache, names = self.cache, self.decoder.names
         inputs = self.decoder.with_fixed_shapes(cache, self.inputs, token, cache.capacity)
-        inputs[names.mask][:, self.first_past :] = 1
+        if inputs.get(names.mask) is not None:
+            inputs[names.mask][:, self.first_past :] = 1
         if inputs.get(names.positions) is not None:
             inputs[names.positions] += cache.length - self.first_past
         del inputs[names.ids]

@@ -15,6 +15,7 @@ from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.bounded import BoundedTable
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
+from torch2xla.generation.recurrent import prompt_step
 from torch2xla.generation.steps import decode_step, forward_step
 from torch2xla.generation.warming import History
 from torch2xla.options import Contract, Options
@@ -23,6 +24,8 @@ from torch2xla.runtime.weights import residence
 
 # A tensor's place among a step's arguments, and one of its dimensions.
 Dimension = tuple[str, int]
+
+_WHOLE_CALLS = (forward_step, prompt_step)
 
 # The arguments of the step that is being called, and the dimensions to trace as symbols.
 _current_call: ContextVar[tuple[Any, frozenset[Dimension]]] = ContextVar("current_call")
@@ -55,6 +58,8 @@ class Programs:
         self._routes: BoundedTable[Hashable, _Route] = BoundedTable()
         self._unbucketed: BoundedTable[Hashable, Entry] = BoundedTable()
         self.history = History()
+        # For a recurrent model, why its prompts cannot be padded, or None.
+        self.padding_trials: BoundedTable[Hashable, str | None] = BoundedTable()
 
     def warm_up(self, wrap: Callable[[Any], Any]) -> None:
         if (model := self.history.model()) is not None:
@@ -90,7 +95,9 @@ class Programs:
         if (known := next((route for route in alike if route.suits(sizes)), None)) is not None:
             return known._replace(sizes=sizes)
         changed = (d for route in alike for d, n in sizes.items() if route.sizes[d] != n > 1)
-        symbolic = frozenset(() if self._settings.dynamic is False else changed)
+        # A scan's code depends on its length, so a symbol would not spare the next trace.
+        is_static = self._settings.dynamic is False or step is prompt_step
+        symbolic = frozenset(() if is_static else changed)
         return _Route(step, Entry(step, self._exact, _compile_step, _marked), sizes, symbolic)
 
 
@@ -111,7 +118,7 @@ def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Op
     is_loop = dynamo.is_whole_frame(module, decode_step.__name__)
     contract = Contract(disposable_state=True, repeats=is_loop)
     run = backend.compile_dynamo_graph(module, example_inputs, options, contract)
-    if is_loop or dynamo.is_whole_frame(module, forward_step.__name__):
+    if is_loop or any(dynamo.is_whole_frame(module, f.__name__) for f in _WHOLE_CALLS):
         return run
 
     def run_and_fetch(*inputs: Any) -> Any:

@@ -148,7 +148,7 @@ def _generate(wrapper: Any, kind: Kind, config: Any, rows: int, tokens: int) -> 
 
     if kind.continues:
         call(2)
-        tokens += extra[CACHE].get_seq_length()
+        tokens += int(extra[CACHE].get_seq_length())
     call(tokens)
 
 

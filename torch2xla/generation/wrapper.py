@@ -20,7 +20,7 @@ from torch2xla._compat._torch import dynamo
 from torch2xla._compat._transformers import RUN_ENCODER, SAMPLE, is_stock
 from torch2xla.errors import FallbackWarning, explain, user_line
 from torch2xla.generation import encoder, loop
-from torch2xla.generation.cache import FixedCache, why_not_fixed
+from torch2xla.generation.cache import FixedCache, has_recurrent_state, why_not_fixed
 from torch2xla.generation.decoder import Decoder
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE
@@ -162,6 +162,8 @@ def _why_not_this_call(model: Any, search: str, kwargs: dict[str, Any]) -> str |
         return "encoder_outputs is not a ModelOutput"
     if config.output_attentions and any(cache.is_sliding):
         return "the attentions of a sliding window were asked for"
+    if search == _transformers.ASSISTED_SEARCH and has_recurrent_state(cache):
+        return "assisted decoding has to take its recurrent state back"
     return why_not_fixed(cache)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin, WhisperForConditionalGeneration
 from transformers.generation import EosTokenCriteria, GenerationMode, MaxLengthCriteria
@@ -14,8 +15,10 @@ from torch2xla._compat._torch import dynamo
 from torch2xla._compat._transformers import is_stock
 from torch2xla.errors import Error, UnsupportedError, explain, user_line
 from torch2xla.generation.cache import why_not_fixed
+from torch2xla.generation.layers import Layers
 from torch2xla.generation.processors import can_translate
-from torch2xla.generation.support import has_tensors, why_not_static
+from torch2xla.generation.recurrent import prompt_step, why_padding_shows
+from torch2xla.generation.support import has_plain_inputs, has_tensors, why_not_static
 
 _USE_WRAP = "torch2xla.wrap(model).generate can run it."
 
@@ -71,13 +74,13 @@ def check_model(model: Any) -> None:
     if not isinstance(model, GenerationMixin):
         cause = f"A {type(model).__name__} is not a transformers model that can generate."
         raise Error(explain(cause, user_line(), "Use torch2xla.export for its forward."))
-    own = [] if is_whisper(model) else ["generate", "prepare_inputs_for_generation"]
+    own = [] if is_whisper(model) else ["generate"]
     if dynamo.has_users_hooks(model):
         _refuse_model(model, "its forward hooks would see padding")
     if reason := why_not_static(model):
         _refuse_model(model, f"it cannot use a static cache: {reason}")
-    if not all(is_stock(model, name) for name in (*own, _transformers.SAMPLE)) or (
-        not _transformers.has_stock_steps(model)
+    if not all(is_stock(model, name) for name in (*own, _transformers.SAMPLE)) or not (
+        _transformers.has_stock_steps(model) and has_plain_inputs(model)
     ):
         _refuse_model(model, "it has code of its own for generating")
     if getattr(model.config, "add_cross_attention", False):
@@ -140,10 +143,18 @@ def check_search(
     strange += [c for c in criteria if type(c) not in (MaxLengthCriteria, EosTokenCriteria)]
     if strange:
         _refuse_setting(type(strange[0]).__name__, "the exported loop has no form of it")
-    if cache is None or any(cache.is_linear):
+    if cache is None:
         _refuse_model(model, "it keeps more than keys and values between tokens")
     if reason := why_not_fixed(cache):
         _refuse_model(model, reason)
+
+
+@torch.no_grad()
+def check_padding(model: Any, blank: Layers, prompt: Tensor, names: tuple[str, ...]) -> None:
+    """Of a recurrent model, whose inputs besides the tokens have these `names`."""
+    inputs = dict.fromkeys(("input_ids", "attention_mask", *names), prompt.new_zeros(1, 8))
+    if reason := why_padding_shows(prompt_step, model, {**inputs, "use_cache": True}, blank):
+        _refuse_model(model, f"its prompts cannot be padded: {reason}")
 
 
 def _is_on(name: str, value: Any) -> bool:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from torch2xla._compat import _transformers
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
+from torch2xla.generation.cache import has_recurrent_state, read
+from torch2xla.generation.layers import Layers
 from torch2xla.generation.steps import CACHE
 from torch2xla.generation.support import has_tensors
 from torch2xla.interop.generating import limits
@@ -38,6 +40,8 @@ class Search:
     pad: int
     # The end tokens, or one that is never chosen.
     stops: list[int]
+    # A recurrent model's layers before its first token. Empty for any other model.
+    blank: Layers
 
 
 class _Reached(Exception):
@@ -63,6 +67,9 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
         if has_tensors(value):
             cause = f"generate gives this model {name}, which the exported function cannot compute."
             raise UnsupportedError(explain(cause, user_line(), "Use torch2xla.wrap(model)."))
+    blank = read(cache) if has_recurrent_state(cache) else []
+    if blank:
+        limits.check_padding(model, blank, prompt, computed)
     has_total = limits.setting(outer, settings, "max_length") is not None
     counts_new_tokens = config.max_new_tokens is not None or not has_total
     is_clipped = config.max_length == getattr(model.config, "max_position_embeddings", None)
@@ -83,6 +90,7 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
         limits.is_whisper(model),
         _transformers.pad_token(config),
         [-1] if (eos := config.eos_token_id) is None else torch.as_tensor(eos).flatten().tolist(),
+        blank,
     )
 
 

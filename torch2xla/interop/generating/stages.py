@@ -18,7 +18,8 @@ from transformers.generation import logits_process as hf
 from torch2xla._compat import _transformers
 from torch2xla.generation import processors
 from torch2xla.generation.buckets import zero_padded
-from torch2xla.generation.cache import map_layers
+from torch2xla.generation.layers import has_keys, map_layers
+from torch2xla.generation.recurrent import prompt_step
 from torch2xla.generation.steps import DECODER_ONLY, ENCODER_DECODER, decode_step, forward_step
 from torch2xla.interop.generating.limits import without_adapter
 from torch2xla.interop.generating.search import Search
@@ -51,8 +52,11 @@ class Stages:
         prompt, last = given[names.ids], (length - 1).view(1)
         if "logits_to_keep" in search.constants:
             given["logits_to_keep"] = last
-        _, fields, own, cross = forward_step(
-            self.model, self._keywords(given), [], [] if self.has_encoder else None, None
+        keywords = self._keywords(given)
+        _, fields, own, cross = (
+            prompt_step(self.model, keywords, search.blank, length)
+            if search.blank
+            else forward_step(self.model, keywords, [], [] if self.has_encoder else None, None)
         )
         logits = fields["logits"]
         if given.pop("logits_to_keep", None) is None:
@@ -64,6 +68,8 @@ class Stages:
             given[name] = given[name].index_select(-1, last)
         is_new = torch.arange(self.capacity, device=prompt.device) >= length
         given[names.mask] = zero_padded(given[names.mask], 1, self.capacity).masked_fill(is_new, 1)
+        if search.blank and not has_keys(own):
+            del given[names.mask]
         token = given.pop(names.ids)
         plan = {
             "past": length - 1,
