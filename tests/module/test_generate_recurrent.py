@@ -18,7 +18,7 @@ WHOLE = {"return_dict_in_generate": True, "eos_token_id": None}
 
 
 @pytest.mark.parametrize(
-    "kind", [kind if kind == "mamba" else pytest.param(kind, marks=slow) for kind in RECURRENT]
+    "kind", [kind if kind == "bamba" else pytest.param(kind, marks=slow) for kind in RECURRENT]
 )
 def test_prompts_of_one_bucket_share_two_programs(kind):
     fast = wrap(tiny(kind))
@@ -57,9 +57,10 @@ def test_searches_and_what_they_return(kind):
         (prompts(5), {"num_beams": 3, "do_sample": True}),
         (prompts(6, 6, 6), {"output_hidden_states": True}),
         (prompts(1, 1, 1), {}),
-        ({"inputs_embeds": torch.randn(3, 5, model.config.hidden_size)}, {}),
     ]:
         assert_generates_as_eager(fast, **inputs, **settings, **common)
+    if kind == "mamba":  # Bamba's generate takes none
+        assert_generates_as_eager(fast, inputs_embeds=torch.randn(3, 5, 16), **common)
 
     class Streamer(list):
         put, end = list.append, list.reverse

@@ -83,6 +83,7 @@ class RecurrentLayer(FixedLayer, _transformers.RecurrentLayerMixin):  # type: ig
         self.conv_states, self.recurrent_states = {0: held[2]}, {0: held[3]}
         self.has_previous_state = {0: held[2] is not None}
         self.is_real = is_real
+        _release_unless_traced(*held[2:])  # which models read without a call of this layer
 
     def update_conv_state(
         self, inputs: Tensor, state_idx: int = 0, conv_kernel_size: Any = None, **kwargs: Any
@@ -112,7 +113,8 @@ class RecurrentLayer(FixedLayer, _transformers.RecurrentLayerMixin):  # type: ig
         return self.recurrent_states[state_idx]
 
     def increase_count(self, state_idx: int) -> None:
-        """The FixedCache counts the tokens."""
+        """Comes before a model's own write to the inputs. The FixedCache counts the tokens."""
+        _release_unless_traced(self.conv_states[state_idx])
 
     def contents(self) -> tuple[Any, ...]:
         return self.keys, self.values, self.conv_states[0], self.recurrent_states[0]
