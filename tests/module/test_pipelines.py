@@ -155,3 +155,33 @@ def test_a_pipeline_inside_another():
         results = torch2xla.wrap(outer, **OPTIONS)("calm sea")
     assert grown.xla_calls == 2
     assert results == [pytest.approx(result, abs=1e-5) for result in outer("calm sea")]
+
+
+@pytest.mark.slow
+def test_a_modular_pipeline():
+    modular = pytest.importorskip("diffusers.modular_pipelines")
+    vae = stable_diffusion().vae
+
+    class Decode(modular.ModularPipelineBlocks):
+        expected_components = (modular.ComponentSpec("vae", type(vae)),)
+        inputs = (modular.InputParam("latents"),)
+        intermediate_outputs = (modular.OutputParam("images"),)
+
+        def __call__(self, components, state):
+            assert not torch.compiler.is_compiling()
+            state.set("images", components.vae.decode(state.get("latents")).sample)
+            return components, state
+
+    pipeline = Decode().init_pipeline()
+    fast = torch2xla.wrap(pipeline, **OPTIONS)
+    fast.update_components(vae=vae)
+    assert fast.to("cpu") is fast and pipeline.vae is vae
+    arguments = {"latents": torch.randn(1, 4, 8, 8), "output": "images"}
+    with on_xla():
+        images = fast(**arguments)
+    torch.testing.assert_close(images, pipeline(**arguments), atol=1e-4, rtol=0)
+
+
+def test_explain_asks_for_a_model_inside():
+    with pytest.raises(torch2xla.Error, match="TextClassificationPipeline is a pipeline"):
+        torch2xla.explain(classifier(), ("calm sea",))

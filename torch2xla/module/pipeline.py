@@ -22,10 +22,18 @@ from torch2xla.frontend.settings import Settings
 from torch2xla.module.wrapper import Wrapper, wrapper_for
 
 # By name, so that neither library has to be imported.
-_BASES = {("diffusers", "DiffusionPipeline"), ("transformers", "Pipeline")}
+_BASES = {
+    ("diffusers", "DiffusionPipeline"),
+    ("diffusers", "ModularPipeline"),
+    ("transformers", "Pipeline"),
+}
 # Methods from these modules load, edit, move and save models, and run none. Given wrappers, some
 # would store them in the original: LoRA keeps each layer that it replaces.
-_HOUSEKEEPING = ("diffusers.loaders.", "diffusers.pipelines.pipeline_utils")
+_HOUSEKEEPING = (
+    "diffusers.loaders.",
+    "diffusers.pipelines.pipeline_utils",
+    "diffusers.modular_pipelines.modular_pipeline",
+)
 _SLOTS = ("__wrapped__", "_xla_compiler")
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
