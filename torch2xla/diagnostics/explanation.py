@@ -22,6 +22,7 @@ from torch2xla.graph.facts import Role, facts
 from torch2xla.graph.ops import inputs_with, op_name, placeholders, where
 from torch2xla.interop.trees import example_call
 from torch2xla.module import unwrap
+from torch2xla.module.pipeline import is_pipeline
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import fallback
 from torch2xla.runtime.compiled_graph import CompiledGraph
@@ -43,6 +44,12 @@ def explain(
     if not callable(target):
         cause = f"explain takes a module or a function, and got {target!r:.80}."
         raise errors.OptionError(errors.explain(cause, errors.user_line(), ""))
+    if is_pipeline(target):
+        cause = f"explain reports on one model's call, and {type(target).__name__} is a pipeline."
+        remedy = (
+            "Pass a model inside it, such as pipe.unet or pipe.model, with that model's inputs."
+        )
+        raise errors.OptionError(errors.explain(cause, errors.user_line(), remedy))
     with_code = options.pop("stablehlo", False)
     fullgraph, dynamic = options.pop("fullgraph", False), options.pop("dynamic", None)
     settings = Settings(fullgraph, dynamic, options)
