@@ -45,6 +45,11 @@ class Target:
     mesh: tuple[tuple[str, int], ...] = ()
     batch_axes: tuple[str, ...] = ()
 
+    @property
+    def is_one_gpu(self) -> bool:
+        """JAX will neither differentiate the program nor split it."""
+        return self.platform == "cuda" and self.generation > 0 and not self.sharded
+
 
 class Walk(Protocol):
     """The lowering in progress."""

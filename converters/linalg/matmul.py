@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, widen, widened
+from torch2xla.converters.dtypes import cast, is_float, widen, widened
 from torch2xla.converters.linalg import narrow
 from torch2xla.converters.registry import aten, converter
 from torch2xla.graph.ops import arguments
@@ -143,6 +143,9 @@ def _scaled_sum(ctx: Context, bias: Array, result: Array, beta: Any, alpha: Any)
     aten.dot.default,
 )
 def matmul(ctx: Context, a: Array, b: Array, out_dtype: Any = None) -> Array:
+    if ctx.target.is_one_gpu and a.ndim == b.ndim == 2 and is_float(a.dtype):
+        # It sums in float32 all the same, and would otherwise write that out to be rounded.
+        return lax.dot(a, b, preferred_element_type=ctx.out.dtype)
     return cast(product(ctx, a, b), ctx.out.dtype)
 
 
