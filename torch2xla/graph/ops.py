@@ -40,6 +40,14 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     }
 
 
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    position = list(arguments(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
 def is_getitem(node: fx.Node) -> bool:
     return node.target is operator.getitem
 

@@ -14,9 +14,10 @@ from torch2xla.graph.editing import copy_of
 from torch2xla.graph.ops import op_name
 from torch2xla.graph.symbols import Bindings, Sizes
 from torch2xla.lowering.support import Support, legalize
+from torch2xla.passes.causal import find_causal_masks
 from torch2xla.passes.padding.pad import Padded, pad
 from torch2xla.passes.quantized import join_dequantizing
-from torch2xla.passes.rewrites import rewrite
+from torch2xla.passes.rewrites import rewrite, share_all_key_heads
 from torch2xla.passes.specialize import specialize
 
 
@@ -27,6 +28,9 @@ def prepare(
     static = specialize(graph, bindings, rules)
     legalize(static, target, may_write=True)
     rewrite(static, _is_call)
+    if target.generation:
+        find_causal_masks(static, _is_call)
+        share_all_key_heads(static, _is_call)
     if target.folds_rows:
         join_dequantizing(static, _is_call)
     return static

@@ -8,13 +8,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch2xla.graph.ops import arguments
+from torch2xla.graph.facts import note
+from torch2xla.graph.ops import arguments, replace_with, set_argument
 from torch2xla.graph.spec import spec_of
 
 aten = torch.ops.aten
 
 # Whether a node is a call of one of these ops, with its usual meaning.
 IsCall = Callable[..., bool]
+
+# Each takes (batch, head, position, feature) and a mask. With its backward op.
+ATTENTION = {
+    getattr(aten, name).default: getattr(aten, f"{name}_backward").default
+    for name in (
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+}
 
 
 def rewrite(graph: fx.Graph, is_call: IsCall, is_specialised: bool = True) -> None:
@@ -26,6 +37,15 @@ def rewrite(graph: fx.Graph, is_call: IsCall, is_specialised: bool = True) -> No
             _share_key_heads(node, is_call)
         elif is_call(node, aten.sub.Tensor):
             _cancel_unsigned_shift(node, is_call)
+
+
+def share_all_key_heads(graph: fx.Graph, is_call: IsCall) -> None:
+    """For an accelerator, whose forms of every attention op take grouped heads, both ways."""
+    for node in list(graph.nodes):
+        if is_call(node, *ATTENTION):
+            _share_key_heads(node, is_call)
+        elif is_call(node, *ATTENTION.values()):
+            _share_key_heads_backward(node, is_call)
 
 
 def _absorb_padding(conv: fx.Node, is_call: IsCall) -> None:
@@ -49,31 +69,72 @@ def _absorb_padding(conv: fx.Node, is_call: IsCall) -> None:
 
 def _share_key_heads(attention: fx.Node, is_call: IsCall) -> None:
     """Grouped-query models repeat each key head. The converter can share them without a copy."""
+    for name, source in _unrepeated_operands(attention, is_call).items():
+        set_argument(attention, name, source)
 
-    def unrepeated(node: Any) -> fx.Node | None:
-        steps = (
-            (aten._unsafe_view.default, aten.view.default),
-            (aten.clone.default,),
-            (aten.expand.default,),
-            (aten.unsqueeze.default,),
-        )
-        chain = [node]
-        for ops in steps:
-            if not is_call(chain[-1], *ops):
-                return None
-            chain.append(chain[-1].args[0])
-        merged, _, repeated, unsqueezed, source = (spec_of(step).shape for step in chain)
-        if len(source) != 4 or len(repeated) != 5:
-            return None
-        batch, heads, *rest = source
-        expected = [(batch, heads, n, *rest) for n in (1, repeated[2])]
-        is_repeat = [unsqueezed, repeated] == expected
-        return chain[-1] if is_repeat and merged == (batch, heads * repeated[2], *rest) else None
 
-    key, value = map(unrepeated, attention.args[1:3])
+def _share_key_heads_backward(attention: fx.Node, is_call: IsCall) -> None:
+    """The converter then gives the sums over each group, which the graph must want and no more."""
+    sources = _unrepeated_operands(attention, is_call)
+    if not sources:
+        return
+    shape = spec_of(sources["key"]).shape[:2]
+    sums = [_group_sum(part, shape, is_call) for part in attention.users if part.args[1] in (1, 2)]
+    if len(sums) != 2 or not all(sums):
+        return
+    _share_key_heads(attention, is_call)
+    specs = list(spec_of(attention))
+    for part, grouped, total, squeezed in sums:
+        specs[part.args[1]] = spec_of(note(part, spec=spec_of(squeezed)))
+        replace_with(squeezed, part)
+        attention.graph.erase_node(total)
+        attention.graph.erase_node(grouped)
+    note(attention, spec=tuple(specs))
+
+
+def _group_sum(grad: fx.Node, batch_and_heads: Any, is_call: IsCall) -> list[Any]:
+    chain: list[Any] = [grad]
+    for op in (aten.view.default, aten.sum.dim_IntList, aten.squeeze.dim):
+        if len(chain[-1].users) != 1 or not is_call(user := next(iter(chain[-1].users)), op):
+            return []
+        chain.append(user)
+    whole, grouped, total, squeezed = map(spec_of, chain)
+    rest = whole.shape[2:]
+    is_sum = (
+        (*grouped.shape[:2], *grouped.shape[3:]) == squeezed.shape == (*batch_and_heads, *rest)
+        and total.shape == (*batch_and_heads, 1, *rest)
+        and squeezed.dtype == whole.dtype
+    )
+    return chain if is_sum else []
+
+
+def _unrepeated_operands(attention: fx.Node, is_call: IsCall) -> dict[str, fx.Node]:
+    named = arguments(attention)
+    key, value = (_unrepeated(named[name], is_call) for name in ("key", "value"))
     if key and value and spec_of(key).shape[1] == spec_of(value).shape[1]:
-        attention.update_arg(1, key)
-        attention.update_arg(2, value)
+        return {"key": key, "value": value}
+    return {}
+
+
+def _unrepeated(node: Any, is_call: IsCall) -> fx.Node | None:
+    steps = (
+        (aten._unsafe_view.default, aten.view.default),
+        (aten.clone.default,),
+        (aten.expand.default,),
+        (aten.unsqueeze.default,),
+    )
+    chain = [node]
+    for ops in steps:
+        if not is_call(chain[-1], *ops):
+            return None
+        chain.append(chain[-1].args[0])
+    merged, _, repeated, unsqueezed, source = (spec_of(step).shape for step in chain)
+    if len(source) != 4 or len(repeated) != 5:
+        return None
+    batch, heads, *rest = source
+    expected = [(batch, heads, n, *rest) for n in (1, repeated[2])]
+    is_repeat = [unsqueezed, repeated] == expected
+    return chain[-1] if is_repeat and merged == (batch, heads * repeated[2], *rest) else None
 
 
 def _cancel_unsigned_shift(difference: fx.Node, is_call: IsCall) -> None:
