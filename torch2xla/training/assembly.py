@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor, fx
 
 from torch2xla._compat import _torch
@@ -20,6 +19,7 @@ from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
 from torch2xla.tracing.functional import trace_functional
 from torch2xla.training.loss import LossGraph
+from torch2xla.training.norms import norm_in_groups, norm_of_norms
 from torch2xla.training.rehearsal import Update
 
 Grads = dict[int, fx.Node]
@@ -64,10 +64,10 @@ class Assembly:
             for result in self._call("accumulate", add, nodes):
                 self.grads[key] = result
 
-    def clip(self, keys: Sequence[int], max_norm: float | None) -> None:
+    def clip(self, keys: Sequence[int], max_norm: float | None, is_one_gpu: bool) -> None:
         """Outputs the gradients' norm, and scales them as `clip_grad_norm_` does."""
-        norms = [self._call("norm", _norm, [self.grads[key]])[0] for key in keys]
-        [total] = self._call("total norm", _total_norm, norms)
+        grads = [self.grads[key] for key in keys]
+        total = (norm_in_groups if is_one_gpu else norm_of_norms)(self._call, grads)
         self.outputs.append(total)
         if max_norm is not None:
             [scale] = self._call("scale", lambda n: [(max_norm / (n + 1e-6)).clamp(max=1)], [total])
@@ -151,14 +151,6 @@ class Assembly:
 
 def _calls_in(copies: dict[fx.Node, Any]) -> Iterator[fx.Node]:
     return (copy for original, copy in copies.items() if original.op == "call_function")
-
-
-def _norm(grad: Tensor) -> list[Tensor]:
-    return [torch.linalg.vector_norm(grad)]
-
-
-def _total_norm(*norms: Tensor) -> list[Tensor]:
-    return _norm(torch.stack(norms))
 
 
 def _scaled(grad: Tensor, scale: Tensor) -> list[Tensor]:

@@ -14,6 +14,7 @@ from torch2xla._compat._torch import training
 from torch2xla.backend import build_graph
 from torch2xla.bounded import BoundedTable
 from torch2xla.options import Contract, Options
+from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
 from torch2xla.runtime.weights import residence
 from torch2xla.tracing.direct import Run
@@ -69,7 +70,9 @@ class FusedStep:
                 assembly = Assembly(loss, loss_inputs, others)
                 assembly.accumulate(totals, progress.divisor, is_last)
                 if is_last:
-                    assembly.clip(trained, progress.max_grad_norm)
+                    placement = self._residency and self._residency.placement
+                    target = target_for(params[trained[0]].device, placement)
+                    assembly.clip(trained, progress.max_grad_norm, target.is_one_gpu)
                 for update, tensors in zip(updates, inputs, strict=True):
                     assembly.update(update, tensors)
             contract = Contract(always_compiles=True)
