@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.nn.running_statistics import inverse_deviation
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
 from torch2xla.converters.sums import summed
@@ -34,6 +35,30 @@ def _moments(ctx: Context, x: Array, axes: Axes) -> tuple[Array, Array]:
     """Two passes, since E[x^2] - E[x]^2 cancels badly where the mean is large."""
     mean = _mean(ctx, x, axes)
     return mean, _mean(ctx, lax.square(x - mean), axes)
+
+
+def _moments_in_one_pass(ctx: Context, x: Array, axes: Axes) -> tuple[Array, Array]:
+    """About a typical entry, so that too little cancels for a 16-bit result to show it."""
+
+    def entry(quarters: int) -> Array:
+        starts = [n * quarters // 4 if d in axes else 0 for d, n in enumerate(x.shape)]
+        limits = [starts[d] + 1 if d in axes else n for d, n in enumerate(x.shape)]
+        return lax.slice(x, starts, limits)
+
+    a, b, c = map(entry, (1, 2, 3))
+    median = lax.clamp(lax.min(a, b), c, lax.max(a, b))
+    sums = _two_sums(ctx, x - median, lax.square(x - median), axes)
+    shift, square = (total / _count(ctx, x, axes) for total in sums)
+    return median + shift, jnp.maximum(square - lax.square(shift), 0)
+
+
+def _two_sums(ctx: Context, a: Array, b: Array, axes: Axes) -> tuple[Array, ...]:
+    """On a GPU a long sum takes two kernels, and sums that are one op share both."""
+    if not ctx.target.is_one_gpu:
+        return _sum(ctx, a, axes), _sum(ctx, b, axes)
+    terms, zeros = tuple(ctx.real.only(x, axes) for x in (a, b)), (cast(0, a.dtype),) * 2
+    sums = lax.reduce(terms, zeros, lambda x, y: (x[0] + y[0], x[1] + y[1]), axes)
+    return tuple(lax.expand_dims(total, axes) for total in sums)
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -179,13 +204,17 @@ def batch_norm_values(
     eps: float,
 ) -> Results:
     """The output, the mean, the inverse deviation and the new running statistics, unshaped."""
+    is_narrow_on_gpu = ctx.target.is_one_gpu and x.dtype.itemsize == 2
+    moments = (
+        _moments_in_one_pass if is_narrow_on_gpu and x.size and not ctx.real.axes else _moments
+    )
     x = widen(x)
     scale, shift, old_mean, old_var = (
         _per_channel(v, x) for v in (weight, bias, running_mean, running_var)
     )
     axes = _all_but_channels(x)
-    mean, variance = _moments(ctx, x, axes) if training else (old_mean, old_var)
-    rstd = lax.rsqrt(variance + eps)
+    mean, variance = moments(ctx, x, axes) if training else (old_mean, old_var)
+    rstd = lax.rsqrt(variance + eps) if training else inverse_deviation(ctx, variance, eps)
     y = _affine(x - mean, _affine(rstd, scale, None), shift)
     if not training or old_mean is None:
         return y, mean, rstd, old_mean, old_var
@@ -244,7 +273,7 @@ def batch_norm_backward(
     else:
         mean, rstd = _per_channel(running_mean, x), lax.rsqrt(_per_channel(running_var, x) + eps)
     normal = (x - mean) * rstd
-    grad_weight, grad_bias = _sum(ctx, grad * normal, axes), _sum(ctx, grad, axes)
+    grad_weight, grad_bias = _two_sums(ctx, grad * normal, grad, axes)
     if training:
         grad = (
             grad - grad_bias / _count(ctx, x, axes) - normal * (grad_weight / _count(ctx, x, axes))

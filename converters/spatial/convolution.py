@@ -17,6 +17,7 @@ from torch2xla.converters.spatial import convolution_last as last
 from torch2xla.converters.spatial import convolution_products as products
 from torch2xla.converters.spatial.windows import sliding_windows
 from torch2xla.converters.sums import summed
+from torch2xla.graph.spec import TensorSpec
 
 
 class Correlation:
@@ -102,6 +103,18 @@ class Correlation:
         )
 
 
+def _ready_for_update(grad_x: Array | None, grad: Array, weight: TensorSpec) -> tuple[Any, Array]:
+    """Spares a GPU two copies of a weight that is updated in place.
+
+    The update has to wait for the weight's last reader. And the gradient crosses as a vector, which
+    has one layout: XLA would otherwise update the weight in cuDNN's layout, and copy it back.
+    """
+    stored = lax.transpose(grad, weight.dim_order)
+    grad_x, flat = lax.optimization_barrier((grad_x, stored.ravel()))
+    back = list(map(weight.dim_order.index, range(weight.ndim)))
+    return grad_x, lax.transpose(flat.reshape(stored.shape), back)
+
+
 def _operand(ctx: Context, x: Array) -> Array:
     # Accelerators accumulate narrow floats in float32 by themselves.
     return x if ctx.platform in ("cuda", "tpu") else widen(x)
@@ -155,5 +168,7 @@ def convolution_backward(
             grad_x = linear.forward(grad) if transposed else linear.backward(grad)
         if output_mask[1]:
             grad_weight = linear.weight_gradient(wide, narrow)
+            if ctx.target.is_one_gpu:
+                grad_x, grad_weight = _ready_for_update(grad_x, grad_weight, ctx.spec("weight"))
     grad_bias = summed(ctx, widen(grad), (0, *range(2, grad.ndim)))
     return as_results(ctx, [grad_x, grad_weight, grad_bias])
