@@ -44,7 +44,7 @@ from torch2xla.runtime.devices.placement import Placement
 from torch2xla.runtime.executable import Executable, Job, compile_function, compiling, load_function
 from torch2xla.runtime.planning import PlannedProgram
 from torch2xla.runtime.program import Program
-from torch2xla.runtime.signature import Signature
+from torch2xla.runtime.signature import Shardings, Signature
 from torch2xla.waiting import waiting
 
 
@@ -229,9 +229,16 @@ class Builder:
 
         If it refuses even an empty program, the options are at fault, and that error is raised.
         """
-        job = Job(Signature((), ()), target, replace(self.options, cache_dir=False))
+        options, placement = replace(self.options, cache_dir=False), self.placement
+
+        def job(signature: Signature) -> Job:
+            whole = (placement.sharding(),) * len(signature.inputs) if placement else ()
+            return Job(
+                signature, target, options, shardings=placement and Shardings(placement, whole)
+            )
+
         if self.options.xla_options:
-            compile_function(lambda walker, arrays: [], job, None)
+            compile_function(lambda walker, arrays: [], job(Signature((), ())), None)
         calls = (n for n in self._prepared(sizes, target).nodes if n.op == "call_function")
         distinct = {
             (node.target, str(spec_of(node))): node
@@ -239,10 +246,9 @@ class Builder:
             if not is_getitem(node) and not is_write(node)
         }
         for node in distinct.values():
-            alone = Builder(isolate(node, with_results=True), (), job.options, Contract(), None)
+            alone = Builder(isolate(node, with_results=True), (), options, Contract(), placement)
             try:
-                single = replace(job, signature=alone.signature(()))
-                compile_function(alone._function((), target), single, None)
+                compile_function(alone._function((), target), job(alone.signature(())), None)
             except CompileError:
                 return facts(node).origin.op
         return None
