@@ -44,12 +44,12 @@ def linspace(ctx: Context, start: Any, end: Any, count: Any) -> Array:
 @converter(*(getattr(aten.logspace, name) for name in _ENDPOINTS))
 def logspace(ctx: Context, start: Any, end: Any, count: Any, base: float) -> Array:
     dtype = ctx.out.dtype
-    if count == 1 or dtype.kind == "c":
-        dtype = jax_dtype(torch.complex128 if dtype.kind == "c" else torch.float64)
-    exponents = _points(start, end, count, dtype)
-    if dtype.kind != "c":
-        exponents = cast(exponents, jax_dtype(torch.float64))
-    return cast(lax.pow(full(exponents, base), exponents), ctx.out.dtype)
+    wide = jax_dtype(torch.complex128 if dtype.kind == "c" else torch.float64)
+    wide = widened(dtype) if ctx.platform == "tpu" else wide
+    exponents = cast(
+        _points(start, end, count, wide if count == 1 or dtype.kind == "c" else dtype), wide
+    )
+    return cast(lax.pow(full(exponents, base), exponents), dtype)
 
 
 def _window(name: str, overloads: str, shape: Callable[..., Array]) -> None:

@@ -29,6 +29,7 @@ LACKING = {
     "linalg_eig": (lambda x: torch.linalg.eig(x)[0].abs().sum(), torch.float32),
     "nextafter": (lambda x: torch.nextafter(x, -x) - x, torch.float64),
     "complex": (lambda x: torch.complex(x, x).abs(), torch.float64),
+    "linspace": (lambda x: torch.linspace(x.min(), 2**30, 7, dtype=torch.long), torch.float32),
 }
 
 
@@ -42,18 +43,36 @@ def test_what_it_lacks_runs_in_torch(op, tpu):
     assert grown.xla_calls == 2 and any(op in name for name in grown.fallback_ops)
 
 
+@pytest.fixture
+def made(monkeypatch):
+    """The executables that have been compiled."""
+    found, compile_function = [], building.compile_function
+    monkeypatch.setattr(
+        building, "compile_function", lambda *a: found.append(compile_function(*a)) or found[-1]
+    )
+    return found
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
 )
-def test_a_step_has_float64_only_if_its_tensors_do(dtype, tpu, monkeypatch):
-    made, compile_function = [], building.compile_function
-    monkeypatch.setattr(
-        building, "compile_function", lambda *a: made.append(compile_function(*a)) or made[-1]
-    )
+def test_a_step_has_float64_only_if_its_tensors_do(dtype, tpu, made):
     twins = Twins(nn.Linear(4, 3, dtype=dtype), adamw, options={"device": tpu}, max_grad_norm=0.5)
     twins.run([(torch.randn(5, 4, dtype=dtype), torch.randint(3, (5,))) for _ in range(3)])
     [executable] = made
     assert ("f64" in executable.lower().as_text()) == (dtype == torch.float64)
+
+
+def test_logspace_has_no_float64(tpu, made):
+    def spaced(x):
+        kinds = ((9, torch.float32), (1, torch.float32), (4, torch.complex64))
+        return [x * torch.logspace(-3, 2.5, count, dtype=dtype) for count, dtype in kinds]
+
+    x = torch.ones(1)
+    actual = torch2xla.wrap(spaced, device=tpu, strict=True, cache_dir=False)(x)
+    torch.testing.assert_close(actual, spaced(x), rtol=2e-6, atol=0)
+    [executable] = made
+    assert "f64" not in executable.lower().as_text()
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ NO_CONVERTER = "has no XLA converter"
 _EXAMPLE_SIZE = 3
 # Deeper than any real chain of decompositions, so reaching it means a cycle.
 _MAX_DEPTH = 8
+# Their decompositions work in float32, and so give other integers.
+_SPACED = (torch.ops.aten.linspace, torch.ops.aten.logspace)
 
 
 class Unlowerable(UnsupportedError):
@@ -148,6 +150,10 @@ def _why_not_representable(node: fx.Node, target: Target) -> str | None:
         return DATA_DEPENDENT
     if _torch.is_mutable(node.target):
         return "changes its input in place in a way that XLA cannot"
+    if target.platform == "tpu" and getattr(node.target, "overloadpacket", None) in _SPACED:
+        dtype = spec_of(node).dtype
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return "truncates its integers from float64, which a TPU only emulates"
     for spec in tensor_specs([spec_of(n) for n in (node, *node.all_input_nodes)]):
         if spec.layout != torch.strided:
             return f"works on a sparse tensor ({spec.layout}), which XLA has no form for"
