@@ -5,17 +5,22 @@ import os
 from dataclasses import replace
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
 from jaxlib import xla_client
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import torch2xla
 from tests.helpers import compile_strict, on_xla
+from tests.training.loops import Twins, batches, mlp
+from torch2xla._compat import _jax
 from torch2xla.runtime import building, memory
 from torch2xla.runtime.crossing.shared import SharedCrossing
 from torch2xla.runtime.devices import discovery, streams
+from torch2xla.training import rehearsal
 
 aten = torch.ops.aten
 
@@ -102,6 +107,38 @@ def test_jax_starts_with_a_pool_that_grows_to_nearly_the_whole_card(own, monkeyp
         options = xla_client.generate_pjrt_gpu_plugin_options()
     assert not options["preallocate"] and options["memory_fraction"] == (0.5 if own else 0.95)
     assert os.environ == own
+
+
+def test_to_jax_starts_jax_without_preallocation(monkeypatch):
+    seen = []
+    monkeypatch.delenv(discovery.PREALLOCATE, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: not seen)
+    monkeypatch.setattr(_jax, "has_started", lambda: bool(seen))
+    monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ.get(discovery.PREALLOCATE)))
+    torch2xla.to_jax(torch.nn.Tanh(), (torch.ones(2),))
+    assert seen == ["false"] and discovery.PREALLOCATE not in os.environ
+
+
+def test_a_fused_optimizers_counters_are_read_together(monkeypatch):
+    monkeypatch.setattr(rehearsal, "_is_here", lambda counter: False)
+    twins = Twins(mlp(), lambda model: torch.optim.AdamW(model.parameters(), fused=True))
+    twins.run(batches(2))
+    for optimizer in twins.optimizers:  # which bumps no version
+        next(iter(optimizer.state.values()))["step"].data.fill_(40)
+    twins.run(batches(2))
+
+    optimizer, reads = twins.optimizers[0], []
+    counters = {state["step"].data_ptr() for state in optimizer.state.values()}
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.Tensor.__float__, torch.Tensor.item, torch.Tensor.to):
+                reads.append(args[0].data_ptr())
+            return function(*args, **kwargs or {})
+
+    with Reads():
+        updates = rehearsal.rehearse(optimizer, set(map(id, optimizer.state)))
+    assert len(updates) == 2 and reads and counters.isdisjoint(reads)
 
 
 def test_advice_follows_torchs_cuda(monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import jax
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import torch2xla
-from tests.helpers import compile_strict, on_xla
+from tests.helpers import compile_strict, counted, on_xla
 from tests.training.loops import (
     Twins,
     adamw,
@@ -23,6 +24,8 @@ from tests.training.loops import (
     tiny_llama,
 )
 from torch2xla.errors import FallbackWarning
+from torch2xla.runtime import executable
+from torch2xla.runtime.devices import transfer
 from torch2xla.runtime.weights import residence
 
 
@@ -218,6 +221,37 @@ def test_a_missing_device_is_an_error(name):
         torch.compile(model, backend="xla_jax", options={"device": name})(torch.ones(32))
     with pytest.raises(torch2xla.Error, match=rf"torch2xla\[{name}\]"):
         torch2xla.train_step(model, sgd(model), classify, device=name)
+
+
+def test_the_host_waits_only_for_what_it_fetches(remote, monkeypatch):
+    waited, wait = [], transfer.wait
+    monkeypatch.setattr(transfer, "wait", lambda array: waited.append(array.shape) or wait(array))
+    model, x = mlp(), torch.randn(4, 32)
+    with on_xla():
+        out = torch2xla.wrap(model, device=remote, strict=True)(x)
+    torch.testing.assert_close(out, model(x))
+    assert waited == [out.shape]  # and none of the activations saved for the backward pass
+
+
+def test_a_failure_that_surfaces_in_a_result_is_explained(remote, monkeypatch):
+    monkeypatch.setattr(transfer, "wait", mock.Mock(side_effect=RuntimeError("it went away")))
+    with pytest.raises(torch2xla.Error, match=r"went away.*No state was changed"):
+        torch2xla.wrap(torch.sin, device=remote)(torch.ones(3))
+
+
+def test_an_op_is_blamed_on_the_device_that_refused_it(remote, monkeypatch):
+    compile_lowered = executable._compile
+
+    def refusing(lowered, job):
+        if job.shardings is not None and "stablehlo.cosine" in lowered[0].as_text():
+            raise RuntimeError("no cosine here")
+        return compile_lowered(lowered, job)
+
+    monkeypatch.setattr(executable, "_compile", refusing)
+    fast, x = torch2xla.wrap(lambda x: x.sin().cos().exp(), device=remote), torch.randn(3)
+    with pytest.warns(torch2xla.FallbackWarning, match=r"aten\.cos"), counted() as grown:
+        torch.testing.assert_close(fast(x), x.sin().cos().exp())
+    assert grown.xla_calls == 2
 
 
 def test_verify(remote):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 _KERNEL_SWITCHES = ("foreach", "fused", "capturable")
 
 Group = dict[str, Any]
+States = Mapping[Tensor, dict[Any, Any]]
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Update:
                         device = param.device if self.counters_beside_params else value.device
                         state[key] = value.to(device, copy=True)
         if counters:
-            training.copy_each(counters, counts)
+            training.copy_each(counters, counts, non_blocking=True)
         for target, values in self.edits:
             target.update(values)
 
@@ -108,37 +109,59 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
 
 def rehearse(optimizer: optim.Optimizer, with_gradient: Container[int]) -> list[Update]:
     """The updates for the parameters whose ids are given."""
-    groups = optimizer.param_groups
+    groups, states = optimizer.param_groups, _states_with_counters_here(optimizer)
     if type(optimizer) not in _ELEMENTWISE:
         whole = [(group, group["params"]) for group in groups]
-        return [_rehearse(optimizer, whole, with_gradient, None)]
+        return [_rehearse(optimizer, states, whole, with_gradient, None)]
     updates = []
     for group in groups:
         kinds = defaultdict(list)
         for param in group["params"]:
             if id(param) in with_gradient:
-                state = optimizer.state.get(param, {})
+                state = states.get(param, {})
                 counts = [float(state[key]) for key in _COUNTERS if key in state]
                 kinds[param.dtype, param.device, *state, *counts].append([param])
         for units in kinds.values():
-            updates.append(_rehearse(optimizer, [(group, units[0])], with_gradient, units))
+            updates.append(_rehearse(optimizer, states, [(group, units[0])], with_gradient, units))
     return updates
+
+
+def _states_with_counters_here(optimizer: optim.Optimizer) -> States:
+    """A fused optimizer keeps its counters on the card, and each read would wait for it."""
+    away = defaultdict(list)
+    for param, state in optimizer.state.items():
+        for key in _COUNTERS.intersection(state):
+            if _is_counter(state[key]) and not _is_here(state[key]):
+                away[state[key].device, state[key].dtype].append((param, key))
+    if not away:
+        return optimizer.state
+    states = {param: dict(state) for param, state in optimizer.state.items()}
+    for places in away.values():
+        values = torch.stack([states[param][key] for param, key in places]).cpu()
+        for (param, key), value in zip(places, values, strict=True):
+            states[param][key] = value
+    return states
+
+
+def _is_here(counter: Tensor) -> bool:
+    return counter.is_cpu
 
 
 def _rehearse(
     optimizer: optim.Optimizer,
+    states: States,
     groups: list[tuple[Group, list[Tensor]]],
     with_gradient: Container[int],
     units: list[list[Tensor]] | None,
 ) -> Update:
     params = [param for _, members in groups for param in members]
-    double, standins = _double_of(optimizer, groups, with_gradient)
+    double, standins = _double_of(optimizer, states, groups, with_gradient)
     recorder = Recorder(merge_numbers=units is None)
     try:
         with recorder:
             training.bare_step(optimizer)(double)
         outputs: list[Standin] = []
-        states = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
+        after = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
         edits = [] if units else _edits(optimizer, double)
     except CannotRecord as error:
         raise UntraceableOptimizer.because(optimizer, str(error)) from error
@@ -149,13 +172,12 @@ def _rehearse(
         raise UntraceableOptimizer.because(optimizer, reason) from error
     beside = any(group.get("fused") or group.get("capturable") for group, _ in groups)
     tape = recorder.tape(outputs)
-    return Update(
-        tape, recorder.sources, recorder.numbers, units or [params], states, edits, beside
-    )
+    return Update(tape, recorder.sources, recorder.numbers, units or [params], after, edits, beside)
 
 
 def _double_of(
     optimizer: optim.Optimizer,
+    states: States,
     groups: list[tuple[Group, list[Tensor]]],
     with_gradient: Container[int],
 ) -> tuple[Any, list[Standin]]:
@@ -171,7 +193,7 @@ def _double_of(
             standins.append(standin)
             if id(param) in with_gradient:
                 standin.grad = Standin(layout, Source("grad", index))
-            if state := optimizer.state.get(param):
+            if state := states.get(param):
                 double.state[standin] = {k: _state_before(index, k, v) for k, v in state.items()}
             elif type(optimizer) is optim.SGD and group["momentum"] and not group["dampening"]:
                 # Zeros give the same first step, and spare it a program of its own.

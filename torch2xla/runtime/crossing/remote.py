@@ -136,15 +136,14 @@ class RemoteCrossing:
             resident.array = returned[0][i]
 
     def wait(self, outputs: list[Array]) -> None:
-        for output in outputs:
+        # The inputs are copies, and each result is waited for as it is fetched. But new state
+        # must not replace the old before it is known to be good.
+        for output in outputs if self.signature.writes else ():
             transfer.wait(output)
 
     def failure_code(self, failure: Array) -> int:
         code = torch.empty((), dtype=torch.int32, device="cpu")
-        try:
-            transfer.receive(failure, code)
-        except Exception as error:
-            raise _failure(error, []) from error
+        _receive(failure, code)
         return int(code)
 
     @torch.no_grad()
@@ -186,8 +185,15 @@ def _result(spec: TensorSpec, array: Array, is_kept: bool) -> Tensor:
         with _torch.no_torch_function():
             residence.enrol(tensor, "value", spec.dim_order).hold(array, is_ahead=True)
         return tensor
-    transfer.receive(array, tensor.permute(spec.dim_order))
+    _receive(array, tensor.permute(spec.dim_order))
     return tensor if is_dense(spec) else spread(tensor, spec)
+
+
+def _receive(array: Array, into: Tensor) -> None:
+    try:
+        transfer.receive(array, into)
+    except Exception as error:
+        raise _failure(error, []) from error
 
 
 def _failure(error: Exception, lost: list[Resident]) -> Error:
