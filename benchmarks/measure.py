@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.timing import interleaved, timed
+from benchmarks.timing import interleaved, settle, timed
 from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS, Workload
 
 # Of the largest output value. Dropout makes training losses agree only roughly.
@@ -48,7 +49,9 @@ def first_call(setup: Setup, contender: str) -> dict[str, float]:
     }
 
 
-def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any]:
+def steady(
+    setup: Setup, contenders: list[str], seconds: float, before_timing: Callable[[], Any] = settle
+) -> dict[str, Any]:
     import torch2xla
 
     torch._dynamo.config.recompile_limit = 64  # the contenders share the model's code
@@ -65,6 +68,7 @@ def steady(setup: Setup, contenders: list[str], seconds: float) -> dict[str, Any
         runs["xla-half"] = partial(runs["xla"], NEW_TOKENS // 2)
         runs["xla-half"]()
         runs["read-weights"] = _weight_reader(model)
+    before_timing()
     before = torch2xla.stats()
     results = interleaved(runs, seconds)
     after = torch2xla.stats()
