@@ -13,7 +13,8 @@ PYTEST = $(BIN)/python -m pytest
 DEV = $(BIN)/pytest $(BIN)/torch2xla
 
 .PHONY: demo install test lint conformance fuzz models endurance test-slow bench \
-	test-gpu-compile test-gpu bench-gpu gpu-setup test-versions test-oldest test-newest
+	test-gpu-compile bench-gpu-compile check-gpu test-gpu bench-gpu gpu-setup cuda-plugin \
+	test-versions test-oldest test-newest
 
 demo: | $(BIN)/torch2xla
 	$(BIN)/python -m torch2xla check $(ARGS)
@@ -43,9 +44,14 @@ test-slow: | $(DEV)
 		$(ARGS)
 
 # XLA's real compiler for an H100, which needs no card.
-test-gpu-compile: | $(DEV)
-	$(BIN)/python -c 'import jax_plugins' 2>/dev/null || $(MAKE) install EXTRAS=dev,cuda
+test-gpu-compile: cuda-plugin
 	NEEDS_GPU_COMPILER=1 $(PYTEST) -n $(JOBS) -m "" tests/gpu_compile $(ARGS)
+
+bench-gpu-compile: cuda-plugin
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+cuda-plugin: | $(DEV)
+	$(BIN)/python -c 'import jax_plugins' 2>/dev/null || $(MAKE) install EXTRAS=dev,cuda
 
 bench: | $(DEV)
 	$(BIN)/python -m benchmarks.run $(ARGS)
@@ -55,6 +61,9 @@ bench: | $(DEV)
 HAS_PACKAGES = -c 'import importlib.util as u; \
 	assert all(map(u.find_spec, ["torch", "jax_plugins", "transformers", "pytest"]))' 2>/dev/null
 READY = $(firstword $(foreach p,$(BIN)/python $(PYTHON),$(shell $(p) $(HAS_PACKAGES) && echo $(p))))
+
+check-gpu: gpu-setup
+	PYTHONPATH=$(CURDIR) $(READY) -m benchmarks.gpu $(ARGS)
 
 test-gpu: gpu-setup
 	PYTHONPATH=$(CURDIR) $(READY) -m pytest -m "" tests/gpu $(ARGS)

@@ -1,5 +1,7 @@
 """Needs a GPU that both torch and JAX see, and no network."""
 
+import copy
+
 import jax
 import pytest
 import torch
@@ -122,6 +124,22 @@ def test_a_convolutional_network_trains():
     assert Twins(model, sgd).run(on_gpu(batches(10))).xla_compiles == 1
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_bfloat16_convolution_and_batch_norm(trains):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3, bias=False), nn.BatchNorm2d(16)).cuda().bfloat16()
+    model[1].running_var.uniform_(0.5, 2)
+    x, exact = torch.randn(8, 8, 32, 32, device="cuda").bfloat16(), copy.deepcopy(model).float()
+
+    def outcome(fn, model, x):
+        out = fn(x)
+        return [y.float() for y in (out, *torch.autograd.grad(out.sin().sum(), model[0].weight))]
+
+    expected = outcome(exact.train(trains), exact, x.float())
+    with on_xla():
+        actual = outcome(compile_strict(model.train(trains)), model, x)
+    assert max(map(relative_error, actual, expected)) < 2**-4
+
+
 @pytest.mark.parametrize("settings", [{}, {"fused": True}, {"capturable": True}])
 def test_adamw_updates_in_place(settings):
     twins = Twins(mlp().cuda(), lambda m: torch.optim.AdamW(m.parameters(), **settings))
@@ -176,7 +194,7 @@ def test_dropout_follows_the_seed():
 
 
 def test_a_llama_trains_and_generates():
-    twins = Twins(tiny_llama(hidden_size=64).cuda(), sgd, language_loss)
+    twins = Twins(tiny_llama(hidden_size=64, num_key_value_heads=2).cuda(), sgd, language_loss)
     twins.run(on_gpu([(torch.randint(64, (4, 16)),) for _ in range(5)]))
     model, prompt = twins.models[0].eval(), torch.randint(3, 64, (2, 5), device="cuda")
     with on_xla():

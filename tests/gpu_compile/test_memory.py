@@ -1,13 +1,18 @@
 """Four times the length needs at most five times the temporaries."""
 
+import json
+
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers as hf
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from torch.nn.attention import flex_attention as flex
 
 import torch2xla
 from tests.gpu_compile.common import ids, llama, needs_compiler, step_of, use_cuda_ops
+from torch2xla import cli
 
 pytestmark = [needs_compiler, pytest.mark.slow]
 
@@ -16,7 +21,7 @@ BY_HEAD = {"[qkv]_proj|gate_proj|up_proj": P("model", None), "o_proj|down_proj":
 # The model's settings, the batch, the options, and the form that attention should take.
 ROUTES = {
     "device": ({}, 2, {}, "cudnn_in_blocks"),
-    "no_mask": ({"use_cache": True}, 2, {}, "cudnn"),
+    "no_mask": ({}, 2, {}, "cudnn"),
     "cuda_ops": ({}, 2, {}, "cudnn_in_blocks"),
     "padded": ({}, 2, {"dynamic": True}, "cudnn_in_blocks"),
     "fsdp": ({}, 8, {"count": 8, "shardings": "fsdp"}, "cudnn_in_blocks"),
@@ -53,9 +58,10 @@ def test_a_llama(route, trains, monkeypatch, record_property):
     model, plans = llama(**settings).train(trains), []
     for length in LENGTHS:
         tokens = ids(batch, length - 50 * (route == "padded"))
+        inputs = {} if route == "no_mask" else {"attention_mask": tokens.clone()}
         with torch.set_grad_enabled(trains):
             target = step_of(model) if trains else model
-            plans.append(torch2xla.plan(target, (tokens,), strict=True, **options))
+            plans.append(torch2xla.plan(target, (tokens,), inputs, strict=True, **options))
     assert_linear(plans, form, 4 if trains else 2, record_property)
 
 
@@ -84,3 +90,33 @@ def test_checkpointing_saves_memory_in_a_step(record_property):
     kept, recomputed = temporaries(False), temporaries(True)
     record_property("megabytes", (kept // 10**6, recomputed // 10**6))
     assert recomputed < 0.6 * kept
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_mask_that_is_an_input_is_not_copied_whole(trains, record_property):
+    def attend(model, x, mask):
+        q = model(x)
+        return F.scaled_dot_product_attention(q, q, q, mask).mean()
+
+    model, plans = torch.nn.Linear(64, 64, dtype=torch.bfloat16, device="meta"), []
+    step = torch2xla.train_step(model, torch.optim.SGD(model.parameters()), attend)
+    for n in LENGTHS:
+        x = torch.empty(2, 8, n, 64, dtype=torch.bfloat16, device="meta")
+        args = x, torch.empty(2, 1, n, n, dtype=torch.bool, device="meta")
+        with torch.set_grad_enabled(trains):
+            call = (step, args) if trains else (attend, (model, *args))
+            plans.append(torch2xla.plan(*call, strict=True))
+    assert_linear(plans, "cudnn_in_blocks", 1 + trains, record_property)
+
+
+def test_an_8b_llama_trains_on_eight_cards(tmp_path, capsys, record_property):
+    sizes = dict(vocab_size=128256, hidden_size=4096, intermediate_size=14336)
+    shape = dict(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8)
+    config = hf.LlamaConfig(**sizes, **shape, max_position_embeddings=8192, dtype="bfloat16")
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(tmp_path)
+    flags = "--train --checkpointing --count 8 --shardings fsdp --tokens 8192 --json"
+    assert cli.main(["plan", str(tmp_path), *flags.split()]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    record_property("megabytes", (plan["temporary_bytes"] // 10**6, plan["peak_bytes"] // 10**6))
+    assert plan["peak_bytes"] < 80e9 and not plan["fallbacks"]
