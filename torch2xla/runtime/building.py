@@ -232,10 +232,10 @@ class Builder:
         options, placement = replace(self.options, cache_dir=False), self.placement
 
         def job(signature: Signature) -> Job:
-            whole = (placement.sharding(),) * len(signature.inputs) if placement else ()
-            return Job(
-                signature, target, options, shardings=placement and Shardings(placement, whole)
-            )
+            if placement is None:
+                return Job(signature, target, options)
+            whole = Shardings(placement, (placement.sharding(),) * len(signature.inputs))
+            return Job(signature, target, options, shardings=whole)
 
         if self.options.xla_options:
             compile_function(lambda walker, arrays: [], job(Signature((), ())), None)
