@@ -13,7 +13,9 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
 from torch2xla.backend import build_graph
 from torch2xla.bounded import BoundedTable
+from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
+from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
 from torch2xla.runtime.weights import residence
@@ -70,8 +72,8 @@ class FusedStep:
                 assembly = Assembly(loss, loss_inputs, others)
                 assembly.accumulate(totals, progress.divisor, is_last)
                 if is_last:
-                    placement = self._residency and self._residency.placement
-                    target = target_for(params[trained[0]].device, placement)
+                    placement = self._residency.placement if self._residency else None
+                    target = target_for(home_device([describe(params[trained[0]])]), placement)
                     assembly.clip(trained, progress.max_grad_norm, target.is_one_gpu)
                 for update, tensors in zip(updates, inputs, strict=True):
                     assembly.update(update, tensors)
