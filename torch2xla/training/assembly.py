@@ -20,6 +20,7 @@ from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.tracing.functional import trace_functional
 from torch2xla.training.loss import LossGraph
+from torch2xla.training.norms import norm_in_groups, norm_of_norms
 from torch2xla.training.recipe import Play, Recipe
 
 
@@ -28,7 +29,7 @@ def assemble(loss: LossGraph, recipe: Recipe) -> fx.Graph:
         assembly = _Assembly(loss, recipe)
         assembly.accumulate(recipe.totals, recipe.divisor, recipe.is_last)
         if recipe.is_last:
-            assembly.clip(recipe.trained, recipe.max_grad_norm)
+            assembly.clip(recipe.trained, recipe.max_grad_norm, recipe.is_one_gpu)
         for play in recipe.plays:
             assembly.update(play)
         return assembly.finish()
@@ -69,10 +70,10 @@ class _Assembly:
             for result in self._call("accumulate", add, nodes):
                 self.grads[key] = result
 
-    def clip(self, keys: Sequence[int], max_norm: float | None) -> None:
+    def clip(self, keys: Sequence[int], max_norm: float | None, is_one_gpu: bool) -> None:
         """Outputs the gradients' norm, and scales them as `clip_grad_norm_` does."""
-        norms = [self._call("norm", _norm, [self.grads[key]])[0] for key in keys]
-        [total] = self._call("total norm", _total_norm, norms)
+        grads = [self.grads[key] for key in keys]
+        total = (norm_in_groups if is_one_gpu else norm_of_norms)(self._call, grads)
         self.outputs.append(total)
         if max_norm is not None:
             [scale] = self._call("scale", lambda n: [(max_norm / (n + 1e-6)).clamp(max=1)], [total])
@@ -151,14 +152,6 @@ class _Assembly:
 
 def _calls_in(copies: dict[fx.Node, Any]) -> Iterator[fx.Node]:
     return (copy for original, copy in copies.items() if original.op == "call_function")
-
-
-def _norm(grad: Tensor) -> list[Tensor]:
-    return [torch.linalg.vector_norm(grad)]
-
-
-def _total_norm(*norms: Tensor) -> list[Tensor]:
-    return _norm(torch.stack(norms))
 
 
 def _scaled(grad: Tensor, scale: Tensor) -> list[Tensor]:

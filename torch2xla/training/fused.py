@@ -16,6 +16,8 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.cache.outlines import Outline, derived
 from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
+from torch2xla.runtime.devices.discovery import home_device
+from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
 from torch2xla.runtime.weights import residence
 from torch2xla.tracing.direct import Run
@@ -69,6 +71,7 @@ class FusedStep:
         )
         if (graph := self.graphs.get(key)) is None:
             with waiting(f"tracing {type(optimizer).__name__}"):
+                placement = self._residency.placement if self._residency else None
                 pairs = zip(updates, inputs, strict=True)
                 recipe = Recipe(
                     tuple(describe(x) if isinstance(x, Tensor) else None for x in others),
@@ -79,6 +82,7 @@ class FusedStep:
                     progress.divisor,
                     is_last,
                     progress.max_grad_norm,
+                    target_for(home_device([describe(params[trained[0]])]), placement).is_one_gpu,
                 )
                 graph = self.graphs.put(key, self._build(loss, recipe))
 

@@ -65,6 +65,7 @@ class Recipe(NamedTuple):
     divisor: int
     is_last: bool
     max_grad_norm: float | None
+    is_one_gpu: bool
 
     def setting(self) -> Any:
         """For the disk cache. None if a tape calls an op of the user's."""
