@@ -195,8 +195,9 @@ class Watcher:
         effects = self.output.side_effects
         found: dict[int, Any] = {}
         self._check_no_attributes(args)
-        stored = [effects.store_attr_mutations.get(x) for x in self._lasting()]
-        held = [x for x in self._lasting() if not isinstance(x, vt.UserDefinedObjectVariable)]
+        lasting = self._lasting()
+        stored = [effects.store_attr_mutations.get(x) for x in lasting]
+        held = [x for x in lasting if not isinstance(x, vt.UserDefinedObjectVariable)]
         objects = [x.variable for x in args.walk() if x.is_opaque and not _is_cache(x)]
         vt.VariableTracker.visit(
             lambda x: found.setdefault(id(x), x), [stored, held, objects], side_effects=effects
