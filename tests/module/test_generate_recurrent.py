@@ -43,6 +43,7 @@ def test_many_lengths_take_a_program_for_each_bucket(kind):
             grown = assert_generates_as_eager(fast, **prompts(length), max_new_tokens=length)
             assert grown.xla_compiles == 0
     assert heavy_torch_ops(lambda: fast.generate(**calls[0])) == []
+    assert_generates_as_eager(fast, **prompts(7, 3, 5), max_new_tokens=9, **WHOLE)
 
 
 @slow

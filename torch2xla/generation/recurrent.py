@@ -79,5 +79,4 @@ def why_padding_shows(
 
 def zero_biases(model: Any) -> Hashable:
     """A bias that is zero, as at initialisation, may hide a leak until it has been trained."""
-    biases = [p for name, p in model.named_parameters() if name.endswith("bias")]
-    return tuple(torch.stack([p.any() for p in biases]).tolist()) if biases else ()
+    return tuple(bool(p.any()) for name, p in model.named_parameters() if name.endswith("bias"))
