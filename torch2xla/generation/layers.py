@@ -136,7 +136,9 @@ def make_cache(
     """`is_real` tells a prompt's tokens from padding that comes before them."""
     cache = (_HybridCache if is_recurrent(own) else Cache)(layer_class_to_replicate=FixedLayer)
     cache.layers = [
-        RecurrentLayer(x, past, slots, is_real) if len(x) > 2 else FixedLayer(*x, past, slots)
+        RecurrentLayer(x, past, slots, is_real)
+        if len(x) > 2
+        else FixedLayer(x[0], x[1], past, slots)
         for x in own
     ]
     if cross is None:
