@@ -16,9 +16,11 @@ from tests.gpu_compile.common import LLAMA, ids, llama, needs_compiler
 from tests.helpers import counted, on_xla
 from torch2xla import cli
 from torch2xla._compat import _jax
+from torch2xla.converters import Target
 from torch2xla.errors import CompileError, OptionError
 from torch2xla.runtime import building
 from torch2xla.runtime.devices import cards
+from torch2xla.training import fused
 
 slow = pytest.mark.slow
 
@@ -78,6 +80,8 @@ def test_it_plans_the_program_that_would_run_and_leaves_no_trace(monkeypatch):
         return build(builder, *args)
 
     monkeypatch.setattr(building.Builder, "build", noted)
+    # So that the CPU device, which stands for the card, takes the gradients' norm in the same form.
+    monkeypatch.setattr(fused, "target_for", lambda *_: Target("cuda", generation=9))
     x = torch.randn(4, 8)
     with on_xla():
         step(x), step(x)
