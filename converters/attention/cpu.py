@@ -13,12 +13,15 @@ from jax import Array, lax
 from torch2xla.converters.attention.dot_product import attend, attend_backward
 from torch2xla.converters.attention.forms import ACCELERATORS, CAUSAL, Attention
 from torch2xla.converters.attention.masks import Mask
+from torch2xla.converters.attention.rows import Block, over_rows
 from torch2xla.converters.context import Context
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
 
 # Scores computed at once on the CPU: 8 MiB of float32.
 BLOCK_SCORES = 2**21
+# Of one head that has more: 2 MiB.
+ROW_SCORES = 2**19
 
 
 def _on_accelerator(
@@ -63,6 +66,14 @@ def _in_blocks(ctx: Context, fn: Callable[..., Any], key: Array, *arrays: Array 
     return jax.tree.map(joined, results)
 
 
+def _rows_in_cache(ctx: Context, query: Array, key: Array) -> int | None:
+    """How many queries to take at a time, where even one head's scores are too many."""
+    sizes = query.shape[2], key.shape[2]
+    if ctx.platform != "cpu" or ctx.target.sharded or not all(isinstance(n, int) for n in sizes):
+        return None
+    return max(ROW_SCORES // sizes[1] // 8 * 8, 64) if math.prod(sizes) > BLOCK_SCORES else None
+
+
 @converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def cpu_attention(
     ctx: Context,
@@ -80,7 +91,13 @@ def cpu_attention(
         return as_results(ctx, attention.forward())
 
     def run(key: Array, query: Array, value: Array, mask: Array | None) -> Any:
-        return attend(ctx, query, key, value, mask, is_causal, scale)
+        def body(block: Block) -> tuple[Any, None]:
+            rows = mask if mask is None or mask.ndim < 2 else block.of(mask, -2)
+            return attend(ctx, block.of(query), key, value, rows, False, scale), None
+
+        if is_causal or (limit := _rows_in_cache(ctx, query, key)) is None:
+            return attend(ctx, query, key, value, mask, is_causal, scale)
+        return over_rows(body, query, limit)[0]
 
     return as_results(ctx, _in_blocks(ctx, run, key, query, value, attn_mask))
 

@@ -52,6 +52,18 @@ def test_attention_in_blocks(monkeypatch, scores):
     assert_matches_eager(fn, *inputs, masks, grad=True)
 
 
+def test_one_long_head_in_blocks_of_queries(monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_SCORES", 1)
+    monkeypatch.setattr(attention, "ROW_SCORES", 1)
+
+    def fn(q, k, v, masks):
+        return [F.scaled_dot_product_attention(q, k, v, m, enable_gqa=True) for m in masks]
+
+    masks = [None, torch.rand(75, 6) > 0.6, torch.randn(1, 2, 1, 6, dtype=torch.float64)]
+    inputs = randn(1, 2, 75, 8), randn(1, 1, 6, 8), randn(1, 1, 6, 8)
+    assert_matches_eager(fn, *inputs, masks, grad=True)
+
+
 def test_few_rows_by_a_weight():
     def fn(x, w, b):
         return F.linear(x[:1], w, b), F.linear(x, w, b), F.linear(x, w)
