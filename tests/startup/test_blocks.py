@@ -1,6 +1,7 @@
 """A block that repeats is traced to aten ops once, and the result is that of an ordinary trace."""
 
 import copy
+import itertools
 import logging
 from collections import Counter
 
@@ -264,3 +265,25 @@ def test_a_block_may_write_to_its_own_parameter(work):
         torch.testing.assert_close(compile_strict(model)(x), twin(x))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert work() == (1, 4, [])
+
+
+class Taking(Layer):
+    def forward(self, x, items):
+        return super().forward(x) + next(items)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: (float(k) for k in range(4)), lambda: itertools.cycle([1, 2, 5])],
+    ids=["generator", "cycle"],
+)
+def test_each_block_takes_its_own_item_of_a_shared_iterator(make):
+    def model(x):
+        x, items = x * 1, make()
+        for block in blocks:
+            x = block(x, items)
+        return x
+
+    blocks, x = stack(Taking), torch.randn(2, 8)
+    with torch.no_grad(), on_xla():
+        torch.testing.assert_close(torch2xla.wrap(model)(x), model(x))

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
 
@@ -81,11 +81,7 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
             if raced and code is self._entry:
                 raise CompiledMeanwhile
             others = max(dynamo.graph_count(code) - self._distinct[code], 0)
-            with (
-                tracing_settings(self._settings.dynamic, others),
-                self._while_tracing(),
-                _blocks_read_once(code),
-            ):
+            with tracing_settings(self._settings.dynamic, others), self._while_tracing():
                 if _is_built_in_layer(frame):
                     result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
                 else:
@@ -112,14 +108,6 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         if self._settings.options.strict:
             raise UnsupportedError(explain(cause, user_line(), remedy))
         warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
-
-
-def _blocks_read_once(code: CodeType) -> AbstractContextManager[None]:
-    if _torch.IS_BEFORE_2_14:
-        return nullcontext()
-    from torch2xla.frontend.repeats import blocks_read_once
-
-    return blocks_read_once(code)
 
 
 def _subject(frame: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -155,9 +155,3 @@ def origin_of(node: fx.Node) -> Origin:
 
 def where(node: fx.Node) -> str | None:
     return user_line(facts(node).origin.stack_trace)
-
-
-def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """The nodes of a Dynamo graph and of its control-flow bodies."""
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return (node for part in parts for node in part.graph.nodes)
