@@ -7,7 +7,7 @@ from typing import Any
 from torch2xla.errors import OptionError, explain, user_line
 from torch2xla.module.api import compiler_of
 from torch2xla.module.wrapper import wrap_module
-from torch2xla.runtime.warming import warm_graphs
+from torch2xla.runtime.precompile import warm_graphs
 from torch2xla.training.step import TrainStep
 from torch2xla.waiting import waiting
 

@@ -11,7 +11,7 @@ import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from torch2xla import bounded
 from torch2xla.errors import FallbackWarning
-from torch2xla.runtime.sizes import recurrence as shapes
+from torch2xla.runtime.sizes import ladder
 
 
 def compile_with(fn, dynamic=None, **options):
@@ -152,7 +152,7 @@ def test_every_shape_can_be_compiled_once(options):
 def test_a_new_shape_runs_in_torch_with_one_warning(policy):
     compiled, waits = (
         compile_with(unpaddable, dynamic=True, new_shapes=policy),
-        shapes.RECENT_USES - 1,
+        ladder.RECENT_USES - 1,
     )
     with pytest.warns(FallbackWarning, match="new shape") as caught:
         places = run_sizes(compiled, [3, *[4] * (waits + 2), 5, 3])

@@ -14,8 +14,9 @@ import torch2xla
 from tests.helpers import compile_strict, counted, on_xla
 from torch2xla import FallbackWarning
 from torch2xla.converters import TABLE
+from torch2xla.passes.padding import cost
 from torch2xla.runtime.devices import transfer
-from torch2xla.runtime.sizes import buckets
+from torch2xla.runtime.sizes import ladder
 
 
 def centred(x):
@@ -56,18 +57,18 @@ def test_a_size_that_had_a_program_keeps_one_where_there_is_no_rule():
 
 
 def test_waste_that_has_repaid_a_compile_brings_a_finer_program(monkeypatch):
-    monkeypatch.setattr(buckets, "COMPILE_WORK_PER_OP", 0)
-    monkeypatch.setattr(buckets, "COMPILE_WORK", 5 * buckets.PADDING_WORK)
+    monkeypatch.setattr(cost, "COMPILE_WORK_PER_OP", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK", 5 * cost.PADDING_WORK)
     counts = compiles(torch2xla.wrap(centred, dynamic=True), [65] * 12)
-    assert [i for i, count in enumerate(counts) if count] == [0, buckets.MIN_CALLS]
+    assert [i for i, count in enumerate(counts) if count] == [0, ladder.RECENT_USES - 1]
 
 
 @pytest.mark.parametrize("wasted_rows_per_compile", [50, 200])
 def test_mixed_sizes_get_few_programs(wasted_rows_per_compile, monkeypatch):
     """For BERT-base, a compile is worth about 50 positions of a batch of 32, or 200 of 8."""
-    monkeypatch.setattr(buckets, "COMPILE_WORK", 60 * wasted_rows_per_compile)
-    monkeypatch.setattr(buckets, "COMPILE_WORK_PER_OP", 0)
-    monkeypatch.setattr(buckets, "PADDING_WORK", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK", 60 * wasted_rows_per_compile)
+    monkeypatch.setattr(cost, "COMPILE_WORK_PER_OP", 0)
+    monkeypatch.setattr(cost, "PADDING_WORK", 0)
     sizes = random.Random(0).choices(range(8, 257), k=200)
     assert 5 <= sum(compiles(torch2xla.wrap(centred), sizes * 2)) <= 10
 
@@ -201,3 +202,22 @@ def test_padded_activations_stay_on_their_device(monkeypatch):
             actual = torch.autograd.grad(run(x), model.bias)
         assert_close(actual, torch.autograd.grad(model(x).tanh().exp().sum(), model.bias))
     assert max(received) == model.weight.numel()
+
+
+def test_the_rungs():
+    def rungs(round_up):
+        return sorted({round_up(size) for size in range(1, 33)})
+
+    assert rungs(ladder.rung) == [1, 2, 4, 8, 16, 32]
+    assert rungs(ladder.fixed_rung) == [1, 2, 4, 8, 12, 16, 24, 32]
+    assert rungs(lambda size: ladder.rung(size, 2, 8)) == [8, 10, 12, 14, 16, 20, 24, 28, 32]
+
+
+@pytest.mark.parametrize(("period", "uses"), [(1, 4), (5, 4), (6, 32), (100, 32)])
+def test_a_program_is_due_once_it_is_wanted_often(period, uses):
+    demand, answers = ladder.Demand(), []
+    for call in range(period * uses):
+        demand.begin_call()
+        if call % period == 0:
+            answers.append(demand.is_due("shape") or demand.is_due("shape"))
+    assert answers == [False] * (uses - 1) + [True]

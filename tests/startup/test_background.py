@@ -18,8 +18,9 @@ from tests.helpers import counted, on_xla
 from tests.module.tiny_models import prompts, tiny
 from torch2xla import FallbackWarning
 from torch2xla.converters import TABLE
+from torch2xla.passes.padding import cost
 from torch2xla.runtime import background
-from torch2xla.runtime.sizes import buckets
+from torch2xla.runtime.sizes import ladder
 
 
 @pytest.fixture
@@ -57,14 +58,14 @@ def test_a_cached_program_runs_from_the_first_call():
 
 
 def test_a_coarser_program_serves_while_a_finer_one_compiles(monkeypatch, request):
-    monkeypatch.setattr(buckets, "COMPILE_WORK_PER_OP", 0)
-    monkeypatch.setattr(buckets, "COMPILE_WORK", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK_PER_OP", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK", 0)
     fast, x = torch2xla.wrap(centred, dynamic=True, background=True), torch.randn(65, 3)
     fast(x)
     background.submit(int).result()
     gate = request.getfixturevalue("gate")
     with on_xla() as grown:
-        for _ in range(2 * buckets.MIN_CALLS):
+        for _ in range(ladder.RECENT_CALLS):
             assert_close(fast(x), centred(x))
         gate.set()
         background.submit(int).result()

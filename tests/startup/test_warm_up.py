@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import torch2xla
 from tests.helpers import counted, on_xla
 from tests.module.tiny_models import prompts, tiny, transformers
-from torch2xla.runtime.sizes import buckets
+from torch2xla.passes.padding import cost
+from torch2xla.runtime.sizes import ladder
 
 
 def centred(x):
@@ -21,8 +22,8 @@ def centred(x):
 @pytest.fixture
 def cheap_compiles(monkeypatch):
     """So that any waste would bring a finer program."""
-    monkeypatch.setattr(buckets, "COMPILE_WORK_PER_OP", 0)
-    monkeypatch.setattr(buckets, "COMPILE_WORK", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK_PER_OP", 0)
+    monkeypatch.setattr(cost, "COMPILE_WORK", 0)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_the_buckets_in_between(seen, given, added, cheap_compiles):
         torch2xla.warm_up(fast)
     assert (grown.xla_compiles, grown.xla_calls, grown.torch_calls) == (added, 0, 0)
     with on_xla() as grown:
-        for size in [*range(9, 61), *[33] * 2 * buckets.MIN_CALLS]:
+        for size in [*range(9, 61), *[33] * ladder.RECENT_CALLS]:
             assert_close(fast(x := torch.randn(size, 3)), centred(x))
     assert grown.xla_compiles == 0
     with on_xla() as grown:

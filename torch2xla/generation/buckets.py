@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch2xla._compat._torch import pytree
-from torch2xla.runtime.sizes.buckets import power_of_two, rounded_up
+from torch2xla.runtime.sizes.ladder import fixed_rung, rung
 
 MIN_PROMPT = 16
 # Where each length multiplies the programs: encoder inputs, and later turns of a chat.
@@ -24,14 +24,12 @@ MAX_RESERVED = 512
 
 def prompt_bucket(length: int, smallest: int) -> int:
     """A power of two, or above 128 halfway to one, so that long prompts waste under a third."""
-    power = max(power_of_two(length), smallest)
-    halfway = power * 3 // 4
-    return halfway if power > 128 and length <= halfway else power
+    return max(fixed_rung(length, MIN_PROMPT), smallest)
 
 
 def batch_bucket(rows: int) -> int:
     """A power of two, or above 8 halfway to one."""
-    return rounded_up(rows, 1) if rows > 8 else power_of_two(rows)
+    return fixed_rung(rows)
 
 
 def with_rows(values: Any, rows: int, wanted: int) -> Any:
@@ -44,7 +42,7 @@ def with_rows(values: Any, rows: int, wanted: int) -> Any:
 
 
 def capacity_bucket(length: int, is_kept: bool) -> int:
-    return max(power_of_two(length), MIN_KEPT_CAPACITY if is_kept else MIN_CAPACITY)
+    return max(rung(length), MIN_KEPT_CAPACITY if is_kept else MIN_CAPACITY)
 
 
 def zero_padded(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:

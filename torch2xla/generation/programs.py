@@ -19,7 +19,7 @@ from torch2xla.generation.recurrent import prompt_step
 from torch2xla.generation.steps import decode_step, forward_step
 from torch2xla.generation.warming import History
 from torch2xla.options import Contract, Options
-from torch2xla.runtime.warming import warm_graphs
+from torch2xla.runtime.precompile import warm_graphs
 from torch2xla.runtime.weights import residence
 
 # A tensor's place among a step's arguments, and one of its dimensions.

@@ -27,9 +27,9 @@ from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket
+from torch2xla.runtime.sizes.ladder import Demand
 from torch2xla.runtime.sizes.padding import Padding, padding_for
 from torch2xla.runtime.sizes.ports import mark_bucket
-from torch2xla.runtime.sizes.recurrence import Recurrence
 from torch2xla.runtime.sizes.seen import Extents
 from torch2xla.waiting import waiting
 
@@ -87,7 +87,7 @@ class SegmentRunner:
         self._support, self._without = support, without
         self._count = len(builder.symbols)
         self._device = home_device(builder.outline.kinds)
-        self._recurrence = Recurrence()
+        self._demand = Demand()
         self.padding: Padding | None = None
         # The ops that keep some sizes exact.
         self.unpadded: list[Origin] = []
@@ -108,10 +108,10 @@ class SegmentRunner:
             return program(builder.numbers.pack(args))
         values, bucket = args[count:], None
         with self._lock:
+            self._demand.begin_call()
             if (padding := self._padding(shape)) and program is None:
                 bucket, program = self._padded_program(padding, shape, values)
             program = program or self.programs.get(shape) or self._for_new_shape(shape, values)
-            self._recurrence.note(self._waiting_key(shape))
             if isinstance(program, Pending):
                 bucket, program = self._meanwhile(bucket, shape)
         if not isinstance(program, Program):
@@ -209,7 +209,7 @@ class SegmentRunner:
 
     def _for_new_shape(self, shape: Shape, values: Sequence[Any]) -> Choice:
         if self._after_failure or self._is_due(shape, values):
-            self._recurrence.forget(self._waiting_key(shape))
+            self._demand.forget(self._waiting_key(shape))
             return self.programs.put(shape, self._compile(shape, values))
         cause, line = "This call has a new shape, and XLA compiles each shape anew.", user_line()
         if self.unpadded:
@@ -240,7 +240,7 @@ class SegmentRunner:
             or policy == "compile"
             or not self._may_wait
             or _had_a_program.get(_tensor_shapes(values)) is not None
-            or (policy == "auto" and self._recurrence.is_due(key))
+            or (policy == "auto" and self._demand.is_due(key))
         )
 
     @cached_property

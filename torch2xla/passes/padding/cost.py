@@ -14,7 +14,16 @@ from torch2xla.graph.spec import Size, spec_of, tensor_specs
 
 # Writing one element takes about as long as this many operations of a matrix product.
 _PER_ELEMENT = 20
+# What compiling costs, in the operations that two CPU cores would do in that time.
+COMPILE_WORK, COMPILE_WORK_PER_OP = 1e10, 5e8
+_ACCELERATOR_SPEEDUP = 100
+# Padding adds selections to a program, and copies to a call.
+_PADDING_SHARE, PADDING_WORK = 0.05, 5e6
 _FACTORISES = re.compile(r"cholesky|solve|linalg_(inv|lu|det|slogdet|matrix_exp)")
+
+
+def with_padding(work: float) -> float:
+    return work * (1 + _PADDING_SHARE) + PADDING_WORK
 
 
 class Work:
@@ -43,6 +52,10 @@ class Work:
             self._terms[*shape, shapes[2][2]] += 4
         elif _FACTORISES.search(name):
             self._terms[*shapes[0], shapes[0][-1]] += 2
+
+    def of_compiling(self, is_cpu: bool) -> float:
+        work = COMPILE_WORK + COMPILE_WORK_PER_OP * self.op_count
+        return work if is_cpu else work * _ACCELERATOR_SPEEDUP
 
     def at(self, sizes: Callable[[Size], int]) -> float:
         return float(sum(n * math.prod(map(sizes, term)) for term, n in self._terms.items()))

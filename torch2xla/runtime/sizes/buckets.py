@@ -1,8 +1,4 @@
-"""Which bucket serves a call. Counted work decides, never a timing, so runs repeat.
-
-A size is first rounded up coarsely. Each call then credits the finer buckets, and its exact sizes,
-with the work that they would have saved. One that has repaid its compile gets a program.
-"""
+"""Which bucket serves a call: the ladder's rule, over the sizes that a graph can take."""
 
 from __future__ import annotations
 
@@ -16,45 +12,22 @@ import sympy
 
 from torch2xla.bounded import BoundedTable
 from torch2xla.graph.symbols import Sizes, free_symbols
-from torch2xla.passes.padding.cost import Work
+from torch2xla.passes.padding.cost import Work, with_padding
 from torch2xla.passes.padding.pad import Padded
+from torch2xla.runtime.sizes.ladder import LEVELS, REMEMBERED, Demand, rung
 
 # One value for each of a segment's symbols. As a choice, None stands for the call's exact sizes.
 Bucket = tuple[int, ...]
 
-SMALLEST_BUCKET = 8
-# Buckets are powers of two, then have two and four to an octave.
-LEVELS = 3
-# What compiling costs, in the operations that two CPU cores would do in that time.
-COMPILE_WORK, COMPILE_WORK_PER_OP = 1e10, 5e8
-ACCELERATOR_SPEEDUP = 100
-# A program also serves later calls and later processes, so this share of its cost repays it.
-REPAYING_SHARE = 1 / 3
-# Padding itself adds selections to a program, and copies to a call.
-PADDING_SHARE, PADDING_WORK = 0.05, 5e6
-# A finer program must also save this share of all work, over this many of its own calls.
-MIN_SHARE_SAVED, MIN_CALLS = 0.015, 8
-# A call is far smaller than its program if it wastes this share of it.
-FAR_SMALLER = 0.7
-# In compiles, the most that a first call may waste.
-LARGE_WASTE = 4
+_SMALLEST = 8
 # How far past a rounded size to look for one that suits the graph's arithmetic.
 _SEARCHED = 64
-_REMEMBERED = 4096
 # Warming up takes two buckets to an octave if that makes no more programs than this, else one.
 FEW_PROGRAMS = 12
 
 
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def rounded_up(size: int, level: int) -> int:
-    power = power_of_two(size)
-    if level == 0:
-        return max(power, SMALLEST_BUCKET)
-    step = max(power >> (level + 1), 1)
-    return -(-size // step) * step
+def _on_level(level: int) -> Callable[[int], int]:
+    return partial(rung, level=level, smallest=1 if level else _SMALLEST)
 
 
 @dataclass
@@ -67,13 +40,6 @@ class _Point:
     # Of true sizes: the buckets from coarse to fine, and which of those with programs cover it.
     ladder: list[Bucket] | None = None
     is_covered_by: dict[Bucket, bool] = field(default_factory=dict)
-
-
-@dataclass
-class _Credit:
-    work_before: float
-    saved: float = 0
-    calls: int = 0
 
 
 class Buckets:
@@ -89,16 +55,14 @@ class Buckets:
         """`given` are the user's buckets. A mesh needs its batch to be one of `multiples`."""
         self.padded, self._symbols, self._work = padded, symbols, work
         self._given, self._multiples = sorted(map(int, given or ())), multiples
-        price = COMPILE_WORK + COMPILE_WORK_PER_OP * work.op_count
-        self._price = price if is_cpu else price * ACCELERATOR_SPEEDUP
+        self._price = work.of_compiling(is_cpu)
         in_shapes = free_symbols([*padded.factors, *itertools.chain(*padded.claims)])
         self._exact = [i for i, s in enumerate(symbols) if s not in padded.symbols]
         self._rounded = [i for i, s in enumerate(symbols) if s in padded.symbols & in_shapes]
         # Other symbols are strides, offsets and numbers, for which any one value will do.
         self._first: Bucket | None = None
-        self._points: BoundedTable[Bucket, _Point] = BoundedTable(_REMEMBERED)
-        self._credits: BoundedTable[object, _Credit] = BoundedTable(_REMEMBERED)
-        self._work_done = 0.0
+        self._points: BoundedTable[Bucket, _Point] = BoundedTable(REMEMBERED)
+        self._demand = Demand()
         # For each value of the exact sizes, the least and the greatest of each other size.
         self._extremes: BoundedTable[Bucket, tuple[Bucket, Bucket]] = BoundedTable()
         # Once warmed up, a call that some program covers never waits for a finer one.
@@ -117,29 +81,18 @@ class Buckets:
         point, ladder = self._point(sizes), self._ladder(sizes)
         if not ladder or self._is_given(sizes):
             return next(iter(ladder), None)
-        if (serving := self.cheapest(sizes, compiled)) is None:
-            # So large a call may have no memory to spare, so its first bucket is a finer one.
-            affordable = point.work + LARGE_WASTE * self._price
-            cheap = (b for b in ladder if self._point(b).work < affordable)
-            return next(cheap, ladder[-1])
-        cost = self._padded_work(serving)
-        self._work_done += cost
-        finer: dict[Bucket | None, float] = {b: self._padded_work(b) for b in ladder}
+        serving = self.cheapest(sizes, compiled) or ladder[0]
+        self._demand.begin_call(cost := self._padded_work(serving))
+        works: dict[Bucket | None, float] = {b: self._padded_work(b) for b in ladder}
         if self._divides(sizes):
-            finer[None] = point.work
+            works[None] = point.work
         due = [
             b
-            for b, work in finer.items()
-            if self._is_repaid((b or sizes, not b, serving), cost, work)
+            for b, work in works.items()
+            if work < cost
+            and self._demand.is_due((b or sizes, not b, serving), cost - work, self._price, bool(b))
         ]
-        if due:
-            return min(due, key=finer.__getitem__)
-        # A call far smaller than any program does not wait for others like it.
-        saved = cost - finer[ladder[0]]
-        is_far_smaller = saved > max(
-            self._price, FAR_SMALLER * cost, MIN_SHARE_SAVED * self._work_done
-        )
-        return ladder[0] if is_far_smaller else serving
+        return min(due, key=works.__getitem__, default=serving)
 
     def cheapest(self, sizes: Bucket, buckets: Iterable[Bucket]) -> Bucket | None:
         covering = (bucket for bucket in buckets if self._covers(bucket, sizes))
@@ -158,7 +111,7 @@ class Buckets:
         """Buckets for all sizes between the least and the greatest seen, the largest first."""
         found = set()
         for _, (_, example) in self._extremes.items():
-            for round_up in (partial(rounded_up, level=1), power_of_two):
+            for round_up in (partial(rung, level=1), rung):
                 axes = [self._steps(example, i, seen, round_up) for i in range(len(example))]
                 if math.prod(map(len, axes)) <= FEW_PROGRAMS:
                     break
@@ -195,18 +148,8 @@ class Buckets:
             bucket[i] = earlier.get(self._symbols[i], sizes[i])
         return tuple(bucket) if self._covers(tuple(bucket), sizes) else None
 
-    def _is_repaid(self, change: object, cost: float, work: float) -> bool:
-        if work >= cost:
-            return False
-        credit = self._credits.obtain(change, lambda: _Credit(self._work_done - cost))
-        credit.saved += cost - work
-        credit.calls += 1
-        work_since = self._work_done - credit.work_before
-        wanted = max(REPAYING_SHARE * self._price, MIN_SHARE_SAVED * work_since)
-        return credit.saved >= wanted and credit.calls >= MIN_CALLS
-
     def _padded_work(self, bucket: Bucket) -> float:
-        return self._point(bucket).work * (1 + PADDING_SHARE) + PADDING_WORK
+        return with_padding(self._point(bucket).work)
 
     def _point(self, sizes: Bucket) -> _Point:
         def make() -> _Point:
@@ -245,8 +188,7 @@ class Buckets:
     def _ladder(self, sizes: Bucket) -> list[Bucket]:
         point = self._point(sizes)
         if point.ladder is None:
-            levels = range(LEVELS) if point.is_valid else ()
-            found = (self._bucket(sizes, lambda n, k=k: rounded_up(n, k)) for k in levels)  # type: ignore[misc]
+            found = (self._bucket(sizes, _on_level(k)) for k in LEVELS if point.is_valid)
             point.ladder = [b for b in dict.fromkeys(found) if self._fits(b, sizes)]
         return point.ladder
 
