@@ -91,12 +91,3 @@ def highest(dtype: np.dtype) -> Any:
 def is_traced(number: Any) -> bool:
     """Whether a `dynamic` argument arrived as an array."""
     return isinstance(number, (Array, np.ndarray))
-
-
-def stored(x: Array) -> Array:
-    """Floats as they are, but in memory. XLA's CPU compiler drops barriers before it fuses.
-
-    It fuses no window, and this one changes no value, not even a zero's sign.
-    """
-    ones, whole = (1,) * x.ndim, [(0, 0)] * x.ndim
-    return lax.reduce_window(x[None], -np.inf, lax.max, (2, *ones), (1, *ones), [(0, 1), *whole])[0]

@@ -62,6 +62,9 @@ def cast(x: Any, dtype: Any) -> Array:
         return x
     if dtype == np.bool_:
         return x != 0
+    if x.dtype == np.bool_ and is_float(dtype):
+        # XLA would turn a product with the converted value into a selection, and lose a NaN.
+        return lax.select(x, lax.full_like(x, 1, dtype), lax.full_like(x, 0, dtype))
     if is_complex(x.dtype) and not is_complex(dtype):
         x = lax.real(x)
     if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:

@@ -31,3 +31,19 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiled_programs(monkeypatch):
+    """Each program that XLA compiles during the test."""
+    from torch2xla.runtime import executable
+
+    made, compile_ = [], executable._compile
+
+    def recording(*args):
+        programs = compile_(*args)
+        made.append(programs[0])
+        return programs
+
+    monkeypatch.setattr(executable, "_compile", recording)
+    return made

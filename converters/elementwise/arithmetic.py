@@ -14,6 +14,7 @@ from jax import Array, lax
 from torch2xla.converters.arrays import broadcast, full, is_empty, ranked, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex, is_float
+from torch2xla.converters.fences import opaque
 from torch2xla.converters.registry import aten, converter, prims
 from torch2xla.graph.spec import spec_of
 
@@ -26,25 +27,14 @@ def times(a: Array, b: Array) -> Array:
     return (lax.bitwise_and if a.dtype == np.bool_ else lax.mul)(*ranked(a, b))
 
 
-def _opaque(x: Array) -> Array:
-    """Hides x from XLA's algebraic rewrites on the CPU, which drops the barrier before it fuses.
-
-    Other platforms keep a barrier, where it would cost a pass over memory.
-    """
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=_unchanged)
-
-
-def _unchanged(x: Array) -> Array:
-    return x
-
-
 def divide(a: Array, b: Array) -> Array:
     """A correctly rounded quotient, so that flooring 41.0 / 41 gives 1."""
     shape = lax.broadcast_shapes(a.shape, b.shape)
     if not is_float(a.dtype):
         return lax.div(*ranked(a, b))
     # XLA would multiply by the reciprocal of a constant or broadcast divisor.
-    return lax.div(broadcast(a, shape), _opaque(broadcast(b, shape)))
+    a, b = broadcast(a, shape), broadcast(b, shape)
+    return lax.div(a, opaque(b, elsewhere=lax.select(a != a, a, b)))
 
 
 def _written_number(ctx: Context) -> float | None:
@@ -53,24 +43,18 @@ def _written_number(ctx: Context) -> float | None:
     return number if isinstance(number, (int, float)) else None
 
 
-def _kept_apart(ctx: Context, total: Array) -> Array:
-    # XLA merges the constants in (x + c) - c, which undoes the rounding that a large c is for.
-    large = abs(_written_number(ctx) or 0) >= 1024
-    return _opaque(total) if large and is_float(total.dtype) else total
-
-
 def _scaled(x: Array, alpha: Array | None) -> Array:
     return x if alpha is None else times(x, alpha)
 
 
 @converter(aten.add.Tensor, aten.add.Scalar, prims.add.default, promote=True)
 def add(ctx: Context, a: Array, b: Array, alpha: Array | None = None) -> Array:
-    return _kept_apart(ctx, plus(a, _scaled(b, alpha)))
+    return plus(a, _scaled(b, alpha))
 
 
 @converter(aten.sub.Tensor, aten.sub.Scalar, prims.sub.default, promote=True)
 def sub(ctx: Context, a: Array, b: Array, alpha: Array | None = None) -> Array:
-    return _kept_apart(ctx, lax.sub(*ranked(a, _scaled(b, alpha))))
+    return lax.sub(*ranked(a, _scaled(b, alpha)))
 
 
 @converter(aten.rsub.Tensor, aten.rsub.Scalar, promote=True)

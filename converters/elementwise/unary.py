@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
-from torch2xla.converters.arrays import full, stored, where
+from torch2xla.converters.arrays import full, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex, is_float
 from torch2xla.converters.elementwise.arithmetic import divide
+from torch2xla.converters.fences import stored
 from torch2xla.converters.registry import aten, converter, prims
 from torch2xla.graph.spec import TensorSpec, spec_of
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torch2xla.converters.arrays import axis_of, full, is_empty, positions, where
 from torch2xla.converters.context import Context
-from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.dtypes import cast, jax_dtype, widen
 from torch2xla.converters.registry import aten, converter
 
 
@@ -22,6 +23,9 @@ def _running(op: Any, scan: Callable[..., Array], rejects: Any = None) -> None:
         if x.ndim == 0 or is_empty(x):
             return x
         x = cast(x, np.int32) if x.dtype == np.bool_ else widen(x)
+        if ctx.platform == "cpu" and x.dtype == np.float32:
+            # As eager's CPU kernel does, so that a total can come back from beyond float32's range.
+            x = cast(x, jax_dtype(torch.float64))
         return cast(scan(x, axis=axis_of(x, dim)), ctx.out.dtype)
 
 

@@ -144,34 +144,51 @@ def _squared_magnitude(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-def _moments(ctx: Context, x: Array, dims: Dims, correction: Any) -> tuple[Array, Array]:
+def _unit(ctx: Context, x: Array, axes: Sequence[int]) -> Array:
+    """A power of two near the largest entry, in units of which no square leaves float32's range.
+
+    Eager gets that range by adding in float64, which a TPU lacks.
+    """
+    sizes = lax.abs(lax.stop_gradient(ctx.real.only(x, axes)))
+    if sizes.dtype != np.float32 or is_empty(x):
+        return cast(1, sizes.dtype)
+    peak = lax.bitcast_convert_type(_peak(ctx, sizes, axes, lax.max, reduce_max), np.int32)
+    exponent = lax.clamp(np.int32(1), peak >> 23 & 255, np.int32(253))
+    return lax.bitcast_convert_type(exponent << 23, np.float32)
+
+
+def _moments(ctx: Context, x: Array, dims: Dims, correction: Any, is_root: bool) -> list[Array]:
+    """The variance or its root, and the mean."""
     x, axes = widen(x), axes_of(x, dims)
+    unit = _unit(ctx, x, axes)
+    x = x * (lax.expand_dims(1 / unit, axes) if unit.ndim else 1 / unit)
     centre = _mean(ctx, x, axes)
     gaps = ctx.real.only(x - lax.expand_dims(centre, axes), axes)
     squares = summed(ctx, _squared_magnitude(gaps), axes)
     count = cast(ctx.real.count(x.shape, axes), squares.dtype)
-    freedom = count - (1 if correction is None else correction)
-    return squares / jnp.maximum(freedom, 0), centre
+    variance = squares / jnp.maximum(count - (1 if correction is None else correction), 0)
+    # The selection keeps XLA from squaring the unit, which could overflow.
+    spread = lax.sqrt(variance) if is_root else where(variance == 0, variance, variance * unit)
+    return [spread * unit, centre * unit]
 
 
-def _spread(finish: Callable[[Array], Array], alone: Any, with_mean: Any) -> None:
+def _spread(alone: Any, with_mean: Any, is_root: bool) -> None:
     @converter(alone.correction)
     def spread(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> Array:
-        return _as(ctx.out, finish(_moments(ctx, x, dims, correction)[0]))
+        return _as(ctx.out, _moments(ctx, x, dims, correction, is_root)[0])
 
     @converter(with_mean.correction)
     def both(ctx: Context, x: Array, dims: Dims, *, correction: Any, keepdim: bool) -> list[Array]:
-        variance, centre = _moments(ctx, x, dims, correction)
-        return [_as(ctx.out[0], finish(variance)), _as(ctx.out[1], centre)]
+        return list(map(_as, ctx.out, _moments(ctx, x, dims, correction, is_root)))
 
 
-_spread(lambda variance: variance, aten.var, aten.var_mean)
-_spread(lax.sqrt, aten.std, aten.std_mean)
+_spread(aten.var, aten.var_mean, is_root=False)
+_spread(aten.std, aten.std_mean, is_root=True)
 
 
 @converter(prims.var.default)
 def primitive_var(ctx: Context, x: Array, dims: Dims, correction: Any = 1, **_: Any) -> Array:
-    return _as(ctx.out, _moments(ctx, x, dims, correction)[0])
+    return _as(ctx.out, _moments(ctx, x, dims, correction, is_root=False)[0])
 
 
 @converter(aten.linalg_vector_norm.default)

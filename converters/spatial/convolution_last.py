@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch2xla.converters.arrays import stored
+from torch2xla.converters.fences import stored
 from torch2xla.converters.spatial.channels import channels_first, channels_last
 from torch2xla.converters.spatial.convolution_products import (
     MAX_DEPTHWISE_TAPS,

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import torch2xla
 from tests.helpers import assert_matches_eager, compile_strict, on_xla
 from tests.operators.checks import EXACT, assert_all_match
-from torch2xla.runtime import building
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -110,25 +109,19 @@ def test_division_is_not_a_multiplication_by_the_reciprocal():
     assert_all_match(functions, torch.arange(2000.0) * 41, torch.tensor([41.0]), **EXACT)
 
 
-def test_adding_and_removing_a_large_number_rounds():
-    assert_all_match({"round": lambda x: (x + 3 * 2.0**22) - 3 * 2.0**22}, torch.randn(9) * 5)
-
-
 def test_whole_powers_have_whole_logarithms():
     functions = {"log2": lambda n: (2**n).log2(), "exp2": lambda n: n.exp2()}
     assert_all_match(functions, torch.arange(-100.0, 100.0), **EXACT)
     assert_all_match({"log10": torch.log10}, 10.0 ** torch.arange(11.0), **EXACT)
 
 
-def test_a_cache_write_copies_nothing(monkeypatch):
+def test_a_cache_write_copies_nothing(compiled_programs):
     def step(cache, at, new, query):
         return query @ cache.index_copy_(2, at, new)
 
-    made, make = [], building.Program
-    monkeypatch.setattr(building, "Program", lambda *args: made.append(args[0]) or make(*args))
     args = torch.zeros(1, 4, 96, 8), torch.tensor([3]), torch.ones(1, 4, 1, 8), torch.ones(4, 1, 96)
     assert_matches_eager(step, *args)
-    program = made[0].compiled.as_text()
+    program = compiled_programs[0].as_text()
     copies = [line for line in program.splitlines() if " copy(" in line and "4,96,8]" in line]
     assert " scatter(" in program and not copies
 

@@ -33,7 +33,8 @@ MIN_COLUMN_SUM = 2**15
 _POINTWISE_NAMES = """
     abs add add_any and atan atan2 ceil clamp convert_element_type copy cos div eq erf erfc exp exp2
     expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow
-    reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tanh xor
+    reduce_precision rem round rounded rsqrt select_n sign sin sqrt square stop_gradient sub tanh
+    xor
 """
 _POINTWISE = frozenset(_POINTWISE_NAMES.split())
 _REDUCTIONS = (
@@ -72,8 +73,8 @@ class _Last:
 def laid_out(walker: Walker, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
     """As `walker.run`. JAX must not differentiate it, since it drops custom derivatives."""
     if not walker.target.channels_last or not any(n.target in CONVOLUTIONS for n in graph.nodes):
-        return walker.run(graph, args)
-    closed = jax.make_jaxpr(lambda: walker.call(graph, args))()
+        return walker.run(graph, args, is_last=True)
+    closed = jax.make_jaxpr(lambda: walker.call(graph, args, is_last=True))()
     *results, failure = map(_plain, _jax.interpret(closed, _apply))
     walker.report(failure)
     return results

@@ -14,7 +14,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from torch2xla.converters import TABLE, Context, Target
+from torch2xla.converters import TABLE, Context, Target, fences
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.converters.dtypes import cast, jax_dtype, to_numpy
 from torch2xla.converters.real import Real
@@ -25,6 +25,7 @@ from torch2xla.graph.padded_ops import REAL
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.lowering.arguments import converter_arguments
 from torch2xla.lowering.blocks import repeated_blocks
+from torch2xla.lowering.boundaries import to_compute_once, to_round
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ class Walker:
     """One trace of one or more graphs, with the random state and the checks that they share."""
 
     def __init__(
-        self, target: Target, key: Array | None = None, default_dtype: torch.dtype | None = None
+        self,
+        target: Target,
+        key: Array | None = None,
+        default_dtype: torch.dtype | None = None,
+        zero: Array | None = None,
     ) -> None:
         self.target, self._default_dtype = target, default_dtype or torch.get_default_dtype()
         self.checks: list[Check] = []
@@ -51,11 +56,16 @@ class Walker:
         # The least code among failed checks, an index into `checks`. None if there are none.
         self.failure: Array | None = None
         self._key = key
+        # Made outside every loop, where XLA could compile it into one function with its readers.
+        self._zero = fences.hidden_zero() if zero is None else zero
         self._folds: list[Array] = []
         self._node: fx.Node | None = None
 
-    def run(self, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
-        """The new value of each input that is written, then the graph's flat outputs."""
+    def run(self, graph: fx.Graph, args: Sequence[Any], is_last: bool = False) -> list[Any]:
+        """The new value of each input that is written, then the graph's flat outputs.
+
+        `is_last` says that they leave the program, so that no arithmetic reads them.
+        """
         values = dict(zip(placeholders(graph), args, strict=True))
         written = {}
         # Elsewhere, converters read past a block's inputs, to what made an attention mask.
@@ -63,6 +73,16 @@ class Walker:
         ends = {block.nodes[-1]: block for block in blocks}
         inside = {node for block in blocks for node in block.nodes}
         functions = {body: _Shared(self, body) for _, body in blocks.values()}
+        rounded = to_round(graph, has_readers=not is_last)
+        hidden = inside.difference(*(block.results for block in blocks))
+        once = to_compute_once(graph, hidden) if self.target.platform in ("cpu", "any") else ()
+
+        def keep(node: fx.Node, value: Any) -> None:
+            if isinstance(value, Array):
+                value = self.rounded(value) if node in rounded and node not in inside else value
+                value = fences.computed_once(value) if node in once else value
+            values[node] = value
+
         with (
             jax.default_matmul_precision(self.target.matmul_precision),
             jax.numpy_rank_promotion("allow"),
@@ -73,7 +93,8 @@ class Walker:
                     path, body = blocks[block]
                     with jax.named_scope(path):
                         found = functions[body]([values[x] for x in block.inputs])
-                    values.update(zip(block.results, found, strict=True))
+                    for result, value in zip(block.results, found, strict=True):
+                        keep(result, value)
                 elif node in inside:
                     continue
                 elif node.op == "get_attr":
@@ -81,9 +102,9 @@ class Walker:
                 elif is_write(node):
                     written[node.args[0]] = values[node.args[1]]
                 elif is_getitem(node):
-                    values[node] = values[node.all_input_nodes[0]][node.args[1]]
+                    keep(node, values[node.all_input_nodes[0]][node.args[1]])
                 elif node.op == "call_function":
-                    values[node] = self._convert(node, values)
+                    keep(node, self._convert(node, values))
         results = [values[out] if isinstance(out, fx.Node) else out for out in outputs(graph)]
         return [*(written[node] for node in placeholders(graph) if node in written), *results]
 
@@ -118,6 +139,10 @@ class Walker:
             failure.op, failure.reason = traced_op, f"its converter raised {summary(error)}"
             raise failure from error
 
+    def rounded(self, x: Array) -> Array:
+        is_arithmetic = jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 1
+        return fences.rounded(x, self._zero) if is_arithmetic else x
+
     def next_key(self) -> Array:
         if self._key is None:
             assert self._node is not None
@@ -142,14 +167,14 @@ class Walker:
         self.failure = failure if self.failure is None else lax.min(self.failure, failure)
 
     def call(
-        self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None
+        self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None, is_last: bool = False
     ) -> tuple[list[Any], Array]:
         """Runs a graph inside JAX control flow, where its failure must be carried out by hand."""
         outer = self.failure, self._folds
         self.failure = None
         self._folds = self._folds if fold is None else [*self._folds, fold]
         try:
-            results = self.run(graph, args)
+            results = self.run(graph, args, is_last)
             return results, jnp.int32(NO_FAILURE) if self.failure is None else self.failure
         finally:
             self.failure, self._folds = outer
@@ -161,8 +186,8 @@ class _Shared:
     def __init__(self, outer: Walker, graph: fx.Graph) -> None:
         self._outer, self._may_draw = outer, True
 
-        def block(key: Array | None, *args: Any) -> tuple[list[Any], Array | None]:
-            walker = Walker(outer.target, key, outer._default_dtype)
+        def block(key: Array | None, zero: Array, *args: Any) -> tuple[list[Any], Array | None]:
+            walker = Walker(outer.target, key, outer._default_dtype, zero)
             walker.checks = outer.checks
             results = walker.run(graph, args)
             self._may_draw = walker.keys_drawn > 0
@@ -174,7 +199,7 @@ class _Shared:
         outer, key = self._outer, self._outer._key
         if key is not None and self._may_draw:
             key = outer._numbered_key(key, outer.keys_drawn + 1)
-        results, failure = self._function(key, *args)
+        results, failure = self._function(key, outer._zero, *args)
         outer.keys_drawn += self._may_draw
         if failure is not None:
             outer.report(failure)
