@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from jax import Array, lax
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch2xla._compat import _torch
@@ -31,6 +30,7 @@ from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
 from torch2xla.lowering.support import DATA_DEPENDENT, Unlowerable
+from torch2xla.tracing.functional import Seeds, trace_joint
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def trace(
     symbolic_arguments: Sequence[Tensor] = (),
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Trace:
-    run = _Run(snapshot, call, gradients_of)
+    run = _Run(snapshot, call)
     specs = list(call.specs)
     if gradients_of is not None:
         specs += [spec_of(outputs(gradients_of.graph)[i]) for i in gradients_of.cotangents]
@@ -91,8 +91,17 @@ def trace(
         fakes[len(call.specs) - len(symbolic_arguments) : len(call.specs)] = symbolic_arguments
         with fake_mode, exporting.as_compiler(fake_mode), torch.enable_grad():
             # With no table at all, make_fx would turn each detach into an alias.
-            module = make_fx(exporting.functionalized(run), decompositions or {})(*fakes)
-    graph = capture(module)
+            joint = trace_joint(run, fakes, dict(decompositions or {}))
+    graph = capture(joint.module)
+    _, values, gradients = joint.outputs(graph)
+    if gradients_of is not None:
+        if sum(map(is_random, graph.nodes)) > run.draws:
+            cause = "Activation checkpointing would draw other random numbers for the gradients."
+            remedy = "Turn it off in the model, and use jax.checkpoint."
+            raise UnsupportedError(explain(cause, user_line(), remedy))
+        buffers_at = range(len(snapshot.parameters), len(snapshot.specs))
+        values += [None if i in buffers_at else gradients.get(i) for i in range(len(call.specs))]
+    graph.output_node().args = (tuple(values),)
     _finish(graph, symbols_of(tuple(map(spec_of, placeholders(graph)))))
 
     buffers = placeholders(graph)[len(snapshot.parameters) :]
@@ -108,11 +117,13 @@ class _Run:
     result_count: int
     steers_gradients: bool
     cotangents: tuple[int, ...]
+    # How many random ops the forward pass has.
+    draws: int
 
-    def __init__(self, snapshot: Snapshot, call: Call, gradients_of: Trace | None) -> None:
-        self.snapshot, self.call, self.gradients_of = snapshot, call, gradients_of
+    def __init__(self, snapshot: Snapshot, call: Call) -> None:
+        self.snapshot, self.call = snapshot, call
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor | None]:
+    def __call__(self, *tensors: Tensor) -> tuple[list[Tensor], Seeds]:
         inputs, cotangents = tensors[: len(self.call.specs)], tensors[len(self.call.specs) :]
         snapshot = self.snapshot
         originals = [*snapshot.parameters.values(), *snapshot.buffers.values()]
@@ -147,22 +158,9 @@ class _Run:
                 cause = f"The model's forward changes the parameter {name}."
                 remedy = "A pure function updates only buffers: register it as one."
                 raise UnsupportedError(explain(cause, user_line(), remedy))
-        values: list[Any] = [*results, *self._buffers()]
-        if self.gradients_of is None:
-            return values
-
-        draws = sum(map(is_random, observer.graph.nodes))
-        wanted = [t for t in (*parameters, *arguments) if t.requires_grad]
-        tracked = [results[i] for i in self.cotangents]
-        found: Sequence[Tensor | None] = [None] * len(wanted)
-        if tracked:
-            found = torch.autograd.grad(tracked, wanted, cotangents, allow_unused=True)
-        if sum(map(is_random, observer.graph.nodes)) > draws:
-            cause = "Activation checkpointing would draw other random numbers for the gradients."
-            remedy = "Turn it off in the model, and use jax.checkpoint."
-            raise UnsupportedError(explain(cause, user_line(), remedy))
-        gradients = dict(zip(map(id, wanted), found, strict=True))
-        return [*values, *(gradients.get(id(t)) for t in inputs)]
+        self.draws = sum(map(is_random, observer.graph.nodes))
+        seeds = zip((results[i] for i in self.cotangents), cotangents, strict=False)
+        return [*results, *self._buffers()], list(seeds)
 
     def _buffers(self) -> list[Tensor]:
         """As the model has them now, since it may have assigned new tensors."""

@@ -12,9 +12,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot, training
-from torch2xla.graph.ops import outputs, placeholders
+from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import describe
-from torch2xla.tracing.functional import functional_module
+from torch2xla.tracing.functional import Joint, Seeds, trace_joint
 
 
 class NoTemplate(Exception):
@@ -55,8 +55,10 @@ def trace_template(
             for shape, strides, dtype, device, tracked in likes
         )
         fakes = [next(made) if isinstance(x, Tensor) else x for x in args]
-        module, written = functional_module(tracer.forward_and_backward, fakes, decompositions)
-    return tracer.template(module, written)
+        joint = trace_joint(
+            tracer.forward, fakes, decompositions, lambda x: x if is_plain(x) else x.clone()
+        )
+    return tracer.template(joint)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -76,7 +78,6 @@ class _Tracer(fx.Interpreter):
         self._hooked: set[Any] = {None}
         self._forward: set[fx.Node] = set()
         self._tracked: list[int] = []
-        self._differentiated: list[int] = []
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
@@ -99,7 +100,7 @@ class _Tracer(fx.Interpreter):
                 break
             self._calls[node] = position
 
-    def forward_and_backward(self, *inputs: Any) -> list[Tensor]:
+    def forward(self, *inputs: Any) -> tuple[list[Tensor], Seeds]:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         was_tracked = [x.requires_grad for x in tensors]
         results = self.run(*inputs)
@@ -114,48 +115,33 @@ class _Tracer(fx.Interpreter):
         self._claim(0)
         self._forward = set(self._calls)
         self._tracked = [i for i, result in enumerate(results) if result.requires_grad]
-        if not self._tracked:
-            return results
-        wanted = [i for i, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
-        with torch.no_grad(), _torch.no_autocast():
-            tangents = [torch.empty_like(results[i]) for i in self._tracked]
-            grads = torch.autograd.grad(
-                [results[i] for i in self._tracked],
-                [inputs[i] for i in wanted],
-                tangents,
-                allow_unused=True,
-            )
-            found = {
-                i: grad if is_plain(grad) else grad.clone()
-                for i, grad in zip(wanted, grads, strict=True)
-                if grad is not None
-            }
-        self._differentiated = list(found)
-        return [*results, *tangents, *found.values()]
+        seeds = [(results[i], torch.empty_like(results[i])) for i in self._tracked]
+        return [*results, *(tangent for _, tangent in seeds)], seeds
 
-    def template(self, module: fx.GraphModule, written: list[int]) -> Template:
-        graph = module.graph
-        inputs, given = placeholders(graph), outputs(graph)
+    def template(self, joint: Joint) -> Template:
+        graph = joint.module.graph
+        inputs, (new_values, given, gradients) = placeholders(graph), joint.outputs(graph)
         body = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         if any(isinstance(node.target, _torch.HigherOrderOperator) for node in body):
             raise NoTemplate("it has a side effect")
-        first_gradient = len(given) - len(self._differentiated)
-        first_tangent = first_gradient - len(self._tracked)
-        positions = (len(written) + i for i in self._tracked)
-        tangents = dict(zip(positions, given[first_tangent:first_gradient], strict=True))
+        if joint.reshapes_an_input:
+            raise NoTemplate("it reshapes an input in place")
+        count = len(given) - len(self._tracked)
+        positions = (len(new_values) + i for i in self._tracked)
+        tangents = dict(zip(positions, given[count:], strict=True))
         backward = [n for n in body if n not in self._forward and n not in tangents.values()]
         values = (x.meta.get("val") for node in backward for x in node.all_input_nodes)
         read = {_torch.storage_id(value) for value in values if isinstance(value, Tensor)}
         held = ((i, node.meta.get("val")) for i, node in enumerate(inputs))
         return Template(
-            module=module,
+            module=joint.module,
             inputs=inputs,
             forward=[node for node in body if node in self._forward],
-            results=given[:first_tangent],
-            written=written,
+            results=[*new_values, *given[:count]],
+            written=joint.written,
             tangents=tangents,
             backward=backward,
-            gradients=dict(zip(self._differentiated, given[first_gradient:], strict=True)),
+            gradients=gradients,
             saved=[i for i, x in held if isinstance(x, Tensor) and _torch.storage_id(x) in read],
             calls=self._calls,
         )

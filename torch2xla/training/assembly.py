@@ -18,7 +18,7 @@ from torch2xla.graph.editing import add_input, add_write
 from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
-from torch2xla.tracing.functional import trace_functional
+from torch2xla.tracing.functional import trace_joint
 from torch2xla.training.loss import LossGraph
 from torch2xla.training.norms import norm_in_groups, norm_of_norms
 from torch2xla.training.recipe import Play, Recipe
@@ -129,7 +129,8 @@ class _Assembly:
         key = (name, *specs)
         if key not in self._templates:
             with _torch.neutral_dispatch(), self._fake_mode:
-                self._templates[key] = trace_functional(function, [s.empty() for s in specs])
+                joint = trace_joint(lambda *xs: (function(*xs), ()), [s.empty() for s in specs])
+                self._templates[key] = joint.captured()
         return self._inline(self._templates[key], nodes, marks or {})
 
     def _inline(

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
 from torch2xla.backend import compile_dynamo_graph
 from torch2xla.cache.traces import TraceCache
@@ -27,7 +26,7 @@ from torch2xla.frontend.settings import Settings
 from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
-from torch2xla.tracing.functional import trace_functional
+from torch2xla.tracing.functional import Seeds, trace_joint
 from torch2xla.tracing.recomputing import recompute_checkpointed
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
@@ -133,29 +132,19 @@ def _differentiate(
     module: fx.GraphModule, loss_position: int, fake_mode: Any, fakes: Sequence[Any]
 ) -> LossGraph:
     refuse_in_forked_child("trace a training step")  # autograd's threads are gone too
-    differentiated: list[int] = []
 
-    def forward_and_backward(*inputs: Any) -> list[Any]:
+    def forward(*inputs: Any) -> tuple[Sequence[Any], Seeds]:
         with fx.traceback.preserve_node_meta():
             results = PropagateUnbackedSymInts(module).run(*inputs)
-        wanted = [i for i, value in enumerate(inputs) if getattr(value, "requires_grad", False)]
-        with _torch.no_autocast():
-            grads = torch.autograd.grad(
-                results[loss_position], [inputs[i] for i in wanted], allow_unused=True
-            )
-        found = {i: grad for i, grad in zip(wanted, grads, strict=True) if grad is not None}
-        differentiated.extend(found)
-        return [*results, *found.values()]
-
-    def complete(joint: fx.GraphModule) -> None:
-        stamp_out(joint)
-        joint.graph.eliminate_dead_code()
-        training.floats_to_tensors(joint, fake_mode)
-        recompute_checkpointed(joint, len(differentiated))
+        return results, [(results[loss_position], None)]
 
     with training.with_constants(fake_mode), torch.enable_grad():
-        graph = trace_functional(forward_and_backward, fakes, complete)
-    return LossGraph(graph, tuple(differentiated))
+        joint = trace_joint(forward, fakes)
+        stamp_out(joint.module)
+        joint.module.graph.eliminate_dead_code()
+        training.floats_to_tensors(joint.module, fake_mode)
+        recompute_checkpointed(joint.module, len(joint.differentiated))
+        return LossGraph(joint.captured(), tuple(joint.differentiated))
 
 
 def _has_sparse_gradient(node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +12,12 @@ from torch._dynamo import nonstrict_trace
 from torch._dynamo.exc import UserError
 from torch._export.utils import _compiling_state_context
 from torch._guards import TracingContext, tracing
-from torch._higher_order_ops.effects import _EffectType
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 __all__ = ["UserError", "nonstrict_trace"]
@@ -72,18 +70,6 @@ def as_compiler(fake_mode: FakeTensorMode) -> Iterator[None]:
         tracing(TracingContext(fake_mode)),
     ):
         yield
-
-
-def functionalized(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` with each write to a tensor turned into a new value."""
-    mode = FunctionalTensorMode()
-
-    def with_token(*tensors: torch.Tensor) -> Any:
-        # Ops with side effects, such as linalg's checks, are ordered by passing this along.
-        mode._tokens[_EffectType.ORDERED] = torch.zeros(0)
-        return fn(*tensors)
-
-    return dispatch_functionalize(with_token, mode)
 
 
 def dimension_name(fake: Any, symbol: Any) -> str | None:

@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, exc
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._guards import TracingContext
+from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
 from torch.optim import optimizer as optimizer_module
@@ -32,17 +33,18 @@ copy_each = torch._foreach_copy_
 
 
 @contextmanager
-def functional_tracing() -> Iterator[None]:
-    """The modes under which AOTAutograd calls make_fx."""
+def functional_tracing() -> Iterator[Callable[[], None]]:
+    """The modes under which AOTAutograd calls make_fx. The trace first calls what this yields."""
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would outlive the trace, holding fake tensors
     try:
         with (
             enable_python_dispatcher(),
-            FunctionalTensorMode(_allow_token_discovery=True),
+            FunctionalTensorMode() as mode,
             torch.autograd.set_multithreading_enabled(False),
         ):
-            yield
+            # Ops with side effects, such as linalg's checks, are ordered by passing this along.
+            yield lambda: mode._tokens.update({_EffectType.ORDERED: torch.zeros(0)})
     finally:
         torch.set_autocast_cache_enabled(cached)
 
