@@ -49,7 +49,8 @@ def computed_once(x: Array) -> Array:
 
 def hidden_zero() -> Array:
     """A negative zero that neither XLA nor LLVM can know before the program runs."""
-    return stored(lax.optimization_barrier(jnp.float32(-0.0)))
+    zero = lax.optimization_barrier(jnp.float32(-0.0))
+    return lax.platform_dependent(zero, cpu=stored, default=lambda zero: zero)
 
 
 def rounded(x: Array, zero: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import traceback
 from dataclasses import dataclass
 from functools import cache
 
@@ -48,13 +49,22 @@ def _random_state(device):
     return torch.cat([m.get_rng_state() for m in (torch, *[torch.cuda] * (device == "cuda"))])
 
 
+def _is_refusal(error):
+    """Whether it came from the op or from autograd, and not from a fault in this harness."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = (call_all.__code__, torch.Tensor.backward.__code__)
+    return not isinstance(error, MemoryError) and any(frame.f_code in callers for frame in frames)
+
+
 def eager(entry, sample, check):
     """Eager's Outcome, or None if eager itself refuses the sample."""
     state = _random_state(entry.device)
     try:
         (outcome,) = run(entry, call_all, [sample], check)
-    except Exception:
-        return None
+    except Exception as error:
+        if _is_refusal(error):
+            return None
+        raise
     outcome.random = not torch.equal(state, _random_state(entry.device))
     return outcome
 

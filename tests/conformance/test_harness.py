@@ -2,10 +2,12 @@
 
 import random
 from operator import itemgetter
+from types import SimpleNamespace
 
+import pytest
 import torch
 
-from tests.conformance import expected, sizes
+from tests.conformance import cases, expected, sizes
 from tests.conformance.log import Log, source_digest
 from tests.conformance.results import problem
 from tests.conformance.samples import Sample
@@ -24,6 +26,14 @@ def test_every_dimension_of_the_chosen_length_changes():
     assert [t.shape for t in longer.args] == [(3, 4, 3), (3,)]
     assert longer.symbolic_dims == ((0, 2), (0,))
     assert (longer.args[1].diff() > 0).all()
+
+
+def test_only_the_op_can_refuse_a_sample(monkeypatch):
+    entry = SimpleNamespace(name="add", device="cpu")
+    assert cases.eager(entry, Sample(torch.add, (torch.ones(2), torch.ones(3)), {}), "bool") is None
+    monkeypatch.setattr(cases, "observe", lambda *args: {}["a fault in the harness"])
+    with pytest.raises(KeyError):
+        cases.eager(entry, Sample(torch.add, (torch.ones(2), 1), {}), "bool")
 
 
 def test_records_of_other_source_do_not_count(tmp_path):

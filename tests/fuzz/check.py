@@ -13,6 +13,8 @@ from tests.fuzz.rounding import exact_values_and_slack
 from torch2xla.backend import xla_jax
 
 STRICT = {"backend": xla_jax, "options": {"strict": True, "cache_dir": False}}
+# A second derivative may run in PyTorch, which `strict` forbids.
+DEFAULT = {"backend": xla_jax, "options": {"cache_dir": False}}
 STOCK = {"backend": "aot_eager"}
 # torch.testing's defaults for float32.
 close = partial(torch.isclose, rtol=1.3e-6, atol=1e-5, equal_nan=True)
@@ -41,7 +43,7 @@ def _differences(actual, eager, exact_and_slack):
         wrong = ~close(ours, wanted) if wanted.is_floating_point() else ours != wanted
         if wrong.any() and wanted.is_floating_point():
             exact, slack = exact_and_slack()[name]
-            wrong &= ~((ours - exact).abs() <= slack)
+            wrong &= ~((ours - exact).abs() <= slack) | (ours.isfinite() != wanted.isfinite())
         if wrong.any():
             largest = (ours - wanted)[wrong].abs().max().item()
             found[name] = f"{wrong.sum()} of {wrong.numel()} values differ, by up to {largest:.3g}"
@@ -56,16 +58,16 @@ def _marked_arguments(inputs, call):
     return arguments
 
 
-def _faults(function, inputs, how):
+def _faults(function, inputs, how, order=1):
     """({what: how it differs from eager}, the XLA compiles of each call)."""
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=False, **how)
     faults, compiles = {}, []
     for call in range(len(inputs[0].shapes)):
-        eager = observe(function, make_arguments(inputs, call))
+        eager = observe(function, make_arguments(inputs, call), order)
         before = torch2xla.stats()
         try:
-            actual = observe(compiled, _marked_arguments(inputs, call))
+            actual = observe(compiled, _marked_arguments(inputs, call), order)
         except Exception as error:
             message = " ".join(str(error).split())[:400]
             return faults | {"error": f"call {call}: {type(error).__name__}: {message}"}, compiles
@@ -75,7 +77,7 @@ def _faults(function, inputs, how):
         if how is STRICT and not on_xla:
             faults[f"call {call}"] = "it did not run on XLA"
         in_double = partial(make_arguments, inputs, call, torch.float64)
-        exact_and_slack = cache(partial(exact_values_and_slack, function, in_double, eager))
+        exact_and_slack = cache(partial(exact_values_and_slack, function, in_double, eager, order))
         for name, detail in _differences(actual, eager, exact_and_slack).items():
             faults[f"call {call}, {name}"] = detail
     return faults, compiles
@@ -85,10 +87,13 @@ def _described(faults):
     return "; ".join(f"{name}: {detail}" for name, detail in faults.items())
 
 
-def check(function, inputs):
+def check(function, inputs, order=1):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         faults, compiles = _faults(function, inputs, STRICT)
+        # No stock backend has second derivatives, so none can excuse a fault in them.
+        if not faults and order > 1 and (ours := _faults(function, inputs, DEFAULT, order)[0]):
+            return Verdict("error" if "error" in ours else "wrong", _described(ours))
         if not faults:
             return Verdict("pass", shared=not any(compiles[1:]) if compiles[1:] else None)
         stock, _ = _faults(function, inputs, STOCK)

@@ -67,7 +67,7 @@ class Sweep:
             begin((seed, ""), CPU_SECONDS_PER_PROGRAM)
             begun, program = time.process_time(), generate(seed)
             begin((seed, program.script()), CPU_SECONDS_PER_PROGRAM)
-            verdict = asdict(check(program.function(), program.inputs))
+            verdict = asdict(check(program.function(), program.inputs, program.order))
             self.record(job, seed, program.script(), verdict, time.process_time() - begun)
 
     def record_crash(self, job, item):

@@ -106,8 +106,11 @@ class Draft:
         names = compile(line, "", "exec").co_names
         self.unused = [value for value in self.unused if value.name not in names]
 
-    def define(self, expression, rounds=False):
-        """`rounds` says that the expression does arithmetic. Its operands may have, too."""
+    def define(self, expression, rounds=False, is_final=False):
+        """`rounds` says that the expression does arithmetic. Its operands may have, too.
+
+        No step reads a final value, whose huge entries would drown the errors of later ones.
+        """
         name = f"v{len(self.lines)}"
         self._run(line := f"{name} = {expression}")
         value = Value(name, [scope[name] for scope in self.scopes])
@@ -119,7 +122,7 @@ class Draft:
             self.rounded_memory.add(value.memory)
         self._keep(line)
         self.unused.append(value)
-        if value.tensors[0].is_floating_point():
+        if value.tensors[0].is_floating_point() and not is_final:
             self.values.append(value)
 
     def write(self, target, statement, rounds=False):

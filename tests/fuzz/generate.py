@@ -1,11 +1,13 @@
 """The program of a seed."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import torch
 
 from tests.fuzz.arithmetic import POINTWISE, PRODUCTS, REDUCTIONS
+from tests.fuzz.delicate import DELICATE
 from tests.fuzz.draft import Draft
 from tests.fuzz.movement import INDEXING, REARRANGING, WRITES
 from tests.fuzz.observe import observe
@@ -17,6 +19,7 @@ FAMILIES = {
     WRITES: 3,
     POINTWISE: 3,
     REDUCTIONS: 3,
+    DELICATE: 3,
     PRODUCTS: 2,
     INDEXING: 2,
     REARRANGING: 2,
@@ -70,7 +73,7 @@ def _eager_accepts(program, calls):
     """A write can spoil what an earlier step saved for backward, which shows only now."""
     try:
         for call in range(calls):
-            observe(program.function(), make_arguments(program.inputs, call))
+            observe(program.function(), make_arguments(program.inputs, call), program.order)
     except RuntimeError:
         return False
     return True
@@ -79,9 +82,10 @@ def _eager_accepts(program, calls):
 def generate(seed):
     random = Random(seed)
     calls, backward = random.choice((1, 1, 1, 2, 2, 3)), random.random() < 0.5
+    order = 2 if backward and random.random() < 0.3 else 1
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         while True:
             program = _draft(random, calls, backward)
-            if program and _eager_accepts(program, calls):
+            if program and _eager_accepts(program := replace(program, order=order), calls):
                 return program

@@ -13,7 +13,7 @@ class Observation:
     facts: dict[str, object]
 
 
-def observe(function, arguments):
+def observe(function, arguments, order=1):
     outputs = function(*arguments)
     tensors = {f"input {i}": t for i, t in enumerate(arguments)}
     tensors |= {f"output {i}": t for i, t in enumerate(outputs)}
@@ -23,18 +23,22 @@ def observe(function, arguments):
         facts[f"strides of {name}"] = [s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1]
         facts[f"memory of {name}"] = owners.setdefault(t.untyped_storage().data_ptr(), name)
         facts[f"requires_grad of {name}"] = t.requires_grad
-    values = tensors | _gradients(arguments, outputs)
+    values = tensors | _gradients(arguments, outputs, order)
     for name, t in values.items():
         facts[f"type of {name}"] = (t.dtype, tuple(t.shape))
     return Observation({name: t.detach() for name, t in values.items()}, facts)
 
 
-def _gradients(arguments, outputs):
+def _gradients(arguments, outputs, order):
     leaves = {i: t for i, t in enumerate(arguments) if t.requires_grad and t.is_leaf}
-    tracked = [t for t in outputs if t.requires_grad]
-    if not tracked:
-        return {}
-    generator = torch.Generator().manual_seed(0)
-    tangents = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in tracked]
-    grads = torch.autograd.grad(tracked, [*leaves.values()], tangents, materialize_grads=True)
-    return {f"gradient {i}": grad for i, grad in zip(leaves, grads, strict=True)}
+    generator, found = torch.Generator().manual_seed(0), {}
+    for n, name in enumerate(("gradient", "second gradient")[:order], 1):
+        tracked = [t for t in outputs if t.requires_grad]
+        tangents = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in tracked]
+        # Whether a gradient that is constant has a graph is left open, so zeros stand for none.
+        outputs = [torch.zeros_like(t) for t in leaves.values()]
+        if tracked:
+            how = {"create_graph": n < order, "materialize_grads": True}
+            outputs = torch.autograd.grad(tracked, [*leaves.values()], tangents, **how)
+        found |= {f"{name} {i}": grad for i, grad in zip(leaves, outputs, strict=True)}
+    return found

@@ -15,7 +15,7 @@ from tests.fuzz.program import Input
 
 INPUTS = [
 {inputs}]
-print(check(program, INPUTS))
+print(check(program, INPUTS, order={order}))
 """
 
 
@@ -51,6 +51,8 @@ def make_arguments(inputs, call, dtype=torch.float32):
 class Program:
     source: str
     inputs: list[Input]
+    # The highest derivative that is compared.
+    order: int = 1
 
     def function(self):
         namespace = {"torch": torch, "__name__": "generated"}
@@ -59,4 +61,4 @@ class Program:
 
     def script(self):
         inputs = "".join(f"    {given!r},\n" for given in self.inputs)
-        return _SCRIPT.format(source=self.source, inputs=inputs)
+        return _SCRIPT.format(source=self.source, inputs=inputs, order=self.order)

@@ -36,18 +36,23 @@ def _is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def exact_values_and_slack(function, arguments_in_double, eager):
+def _largest_finite(errors):
+    return errors.nan_to_num(0, 0, 0).abs().max().item()
+
+
+def exact_values_and_slack(function, arguments_in_double, eager, order):
     """{name: (float64 value, allowed error)}, from eager's own error and from jittered runs.
 
     Eager's error alone is too small a measure: it can be zero by luck where terms cancel.
     """
-    exact = observe(function, arguments_in_double()).values
+    exact = observe(function, arguments_in_double(), order).values
+    exact = {name: value for name, value in exact.items() if value.is_floating_point()}
     runs, jitter = [eager.values], _Jitter()
     for _ in range(TRIALS):
         arguments = arguments_in_double()
         with jitter:
-            runs.append(observe(function, arguments).values)
+            runs.append(observe(function, arguments, order).values)
     return {
-        name: (value, MARGIN * max((run[name] - value).abs().max().item() for run in runs))
+        name: (value, MARGIN * max(_largest_finite(run[name] - value) for run in runs))
         for name, value in exact.items()
     }

@@ -17,11 +17,17 @@ def unit_range(y):
     return (y - y.amin(1, True)) / (y.amax(1, True) - y.amin(1, True))
 
 
+def narrow(x):
+    return x.half(), x.bfloat16()
+
+
 # Each takes ordinary values, ones, and a mask whose first row is all true.
 CASES = {
     "epsilon": lambda x, one, m: torch.log(1 - one + 1e-8),
     "epsilon past a view": lambda x, one, m: torch.log((1 - one).view(-1, 1).t()[0] + 1e-8),
     "epsilon in a list": lambda x, one, m: torch._foreach_add(torch._foreach_sub([one], 1), 1e-9),
+    "narrow epsilon": lambda x, one, m: [torch.log(1 - p + 1e-4).float() for p in narrow(one)],
+    "narrow, read twice": lambda x, one, m: [y.float().max() - y.max() for y in narrow(x * 3)],
     "squashed": lambda x, one, m: torch.log(1 - torch.tanh(one * 12) ** 2 + 1e-6),
     "rounding by a sum": lambda x, one, m: (x + 3 * 2.0**22) - 3 * 2.0**22,
     "huge factors": lambda x, one, m: one * 1e-35 * 1e30 * 1e30,

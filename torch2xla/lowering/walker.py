@@ -79,7 +79,7 @@ class Walker:
 
         def keep(node: fx.Node, value: Any) -> None:
             if isinstance(value, Array):
-                value = self.rounded(value) if node in rounded and node not in inside else value
+                value = self._rounded(value) if node in rounded and node not in inside else value
                 value = fences.computed_once(value) if node in once else value
             values[node] = value
 
@@ -139,7 +139,9 @@ class Walker:
             failure.op, failure.reason = traced_op, f"its converter raised {summary(error)}"
             raise failure from error
 
-    def rounded(self, x: Array) -> Array:
+    def _rounded(self, x: Array) -> Array:
+        if x.dtype == jnp.bfloat16 and self.target.is_one_cpu:
+            return x  # The conversion from float32, which our options keep, is fence enough.
         is_arithmetic = jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 1
         return fences.rounded(x, self._zero) if is_arithmetic else x
 
