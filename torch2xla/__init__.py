@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch2xla.errors import Error, FallbackWarning
     from torch2xla.interop import export, export_generate, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
-    from torch2xla.runtime.sync import sync
+    from torch2xla.runtime.weights import sync
     from torch2xla.training import train_step
     from torch2xla.training.trainer import Trainer
     from torch2xla.warming import warm_up
@@ -51,7 +51,7 @@ _HOMES = {
     **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
     "export_generate": "interop",
     **dict.fromkeys(("unwrap", "wrap"), "module"),
-    "sync": "runtime.sync",
+    "sync": "runtime.weights",
     "train_step": "training",
     "Trainer": "training.trainer",
     "warm_up": "warming",

@@ -12,9 +12,9 @@ from torch import SymInt, fx
 from torch2xla._compat import _torch
 from torch2xla.cache.outlines import Outline
 from torch2xla.options import Contract, Options, parse_options
-from torch2xla.runtime import fallback, memory, segment
+from torch2xla.runtime import fallback, segment
 from torch2xla.runtime.compiled_graph import CompiledGraph
-from torch2xla.runtime.weights import declaring, frozen, residence
+from torch2xla.runtime.weights import declaring, frozen, moving
 from torch2xla.tracing.direct import Build, Run
 from torch2xla.tracing.escapes import traced_or_in_torch
 from torch2xla.verification.verify import VerifiedGraph
@@ -34,6 +34,7 @@ def xla_jax(
 def reset() -> None:
     fallback.forget_reports()
     segment.forget_programs()
+    frozen.forget_snapshot()
 
 
 # torch.compiler.reset() calls this.
@@ -64,12 +65,11 @@ def compile_dynamo_graph(
         names = declaring.weight_names(module, example_inputs, options, placement)
     elif options.freeze:
         frozen.refuse_gradients(module)
-        build = partial(frozen.FrozenGraph, build=build)
+        frozen.snapshot_models(module, weights, options)
+        build = partial(frozen.FrozenGraph, build=build, options=options)
     else:
         # Before autograd holds the parameters, their old memory can still be let go.
-        with _torch.neutral_dispatch():
-            for position in weights:
-                memory.realign(example_inputs[position])
+        moving.realign([example_inputs[position] for position in weights])
     with waiting(f"tracing {len(module.graph.nodes):,} calls to aten ops"):
         run = traced_or_in_torch(module, example_inputs, build, options, weights)
     if placement is not None:
@@ -78,13 +78,4 @@ def compile_dynamo_graph(
         )
         checks_batch = not (is_padded or contract.disposable_state)
         run = declaring.on_device(run, names, placement, checks_batch)
-
-    def call(*inputs: Any) -> Any:
-        """The door to code that reads the tensors' own memory, which a device may be ahead of."""
-        if residence.ahead and placement is None:
-            residence.fetch(*inputs)
-        elif residence.ahead and (goes_on_in_torch or options.verify):
-            residence.fetch_weights()
-        return run(*inputs)
-
-    return call
+    return declaring.fetching(run, placement is not None, options.verify, goes_on_in_torch)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 from torch2xla.errors import OptionError, explain, user_line
 
@@ -30,6 +30,8 @@ class Options:
     buckets: Sequence[int] | None = None
     background: bool = False
     mode: str | None = None
+    # Not an option: the weights of one `wrap` call, as `freeze` found them.
+    snapshot: ClassVar[Any] = None
 
     @property
     def autotunes(self) -> bool:

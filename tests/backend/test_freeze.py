@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -107,6 +108,37 @@ def test_later_edits_are_not_seen_and_each_model_has_its_own_snapshot(cache_dir)
             assert_close([run(x) for run in compiled], expected)
             models[0].weight.zero_()
             assert_close([run(x) for run in compiled], expected)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.first(x) if x.ndim == 2 else self.second(x)
+
+
+@pytest.mark.parametrize("make", [torch2xla.wrap, compile_strict])
+def test_later_sizes_and_branches_use_the_first_snapshot(make):
+    model, inputs = Branches(), [torch.randn(size) for size in [(3, 4), (5, 4), (3, 4), (4,)]]
+    reference, frozen = copy.deepcopy(model), make(model, freeze=True)
+    with on_xla():
+        for x in inputs:
+            assert_close(frozen(x), reference(x))
+            model.load_state_dict(Branches().state_dict())
+            model.first.bias.data = torch.randn(4)
+
+
+def test_each_wrapper_keeps_its_own_snapshot():
+    model, x = nn.Linear(4, 4), torch.ones(4)
+    with on_xla():
+        earlier = torch2xla.wrap(model, freeze=True)
+        expected = earlier(x)
+        model.weight.zero_()
+        for later in (torch2xla.wrap(model, freeze=True), compile_strict(model, freeze=True)):
+            assert_close((later(x), earlier(x)), (model(x), expected))
+    assert b"torch2xla" not in pickle.dumps(model).replace(b"_torch2xla_tag", b"")
 
 
 def test_a_new_model_at_a_dead_ones_address_gets_its_own_snapshot():

@@ -2,11 +2,14 @@
 
 import copy
 import gc
+import tempfile
 import weakref
 
+import jax
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,11 +21,12 @@ STATE = 4096
 
 
 def misaligned(tensor):
-    """A copy that is alone in a storage at an odd address, as safetensors leaves weights."""
-    buffer = np.zeros(tensor.numel() + 32, np.float32)
-    start = (-buffer.ctypes.data % 64) // 4 + 1
-    result = torch.from_numpy(buffer[start : start + tensor.numel()].reshape(tensor.shape))
-    return result.copy_(tensor.detach())
+    """A copy that is alone in a storage at an odd address, in a checkpoint's mapped memory."""
+    with tempfile.NamedTemporaryFile() as file:
+        save_file({"a": torch.zeros(1), "b": tensor.detach()}, file.name)
+        result = load_file(file.name)["b"]
+    assert result.data_ptr() % memory.ALIGNMENT
+    return result
 
 
 def linear(aligned=True):
@@ -182,16 +186,54 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("kind", VIEWS)
-def test_an_earlier_view_of_a_moved_parameter_stays_readable(kind):
+def test_an_earlier_view_of_a_parameter_still_reaches_it_and_outlives_it(kind):
     model = linear(aligned=False)
-    view, expected = VIEWS[kind](model.weight), model.weight.detach().clone()
-    matches(compile_strict(model), model)
+    view, compiled = VIEWS[kind](model.weight), compile_strict(model)
+    matches(compiled, model)
     churn()
-    assert_close(torch.as_tensor(view), expected)
-    del model
+    view[:] = 2
+    assert model.weight.eq(2).all()
+    matches(compiled, model)
+    del model, compiled
     gc.collect()
     churn()
-    assert_close(torch.as_tensor(view), expected)
+    assert torch.as_tensor(view).eq(2).all()
+
+
+def odd_array(count, memory_of=np.zeros):
+    raw = memory_of(count + 32, np.float32)
+    start = (-raw.ctypes.data % 64) // 4 + 4
+    return raw[start : start + count]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("lender", ["numpy", "buffer", "dlpack", "memmap"])
+def test_a_parameter_in_lent_memory_follows_its_lender(lender, is_remote, tmp_path):
+    def mapped(count, dtype):
+        np.zeros(count, dtype).tofile(tmp_path / "raw")
+        return np.memmap(tmp_path / "raw", dtype, mode="c")
+
+    array = odd_array(16 * 2048, mapped if lender == "memmap" else np.zeros)
+    borrow = {
+        "buffer": lambda a: torch.frombuffer(a, dtype=torch.float32),
+        "dlpack": torch.from_dlpack,
+    }
+    model = linear()
+    model.weight, model.bias = (
+        nn.Parameter(borrow.get(lender, torch.from_numpy)(array).view(-1, 16)),
+        None,
+    )
+    compiled = compile_strict(model, device=jax.devices("cpu")[is_remote])
+    for value in (1, 2):
+        array[:] = value
+        with torch.no_grad(), on_xla():
+            assert compiled(torch.ones(16)).eq(16 * value).all()
+
+
+def test_a_large_parameter_that_cannot_move_is_reported():
+    weight = nn.Parameter(torch.from_numpy(odd_array(2**18)))
+    with on_xla(), pytest.warns(UserWarning, match="read whole at each call"):
+        compile_strict(lambda x: x + weight)(torch.ones(()))
 
 
 def increment(state):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -35,10 +36,11 @@ EDITS = {
 @pytest.mark.parametrize("place", ["device", "mesh"])
 @pytest.mark.parametrize("is_lent", [False, True])
 @torch.no_grad()
-def test_an_edit_that_bumps_no_version_is_seen(place, is_lent, traffic):
+def test_an_edit_that_bumps_no_version_is_seen(place, is_lent, traffic, tmp_path):
     model, x = nn.Linear(256, 128), torch.randn(8, 256)
-    if is_lent:  # as a mapped checkpoint's memory is
-        model.weight = nn.Parameter(torch.from_numpy(model.weight.numpy().copy()))
+    if is_lent:
+        save_file(model.state_dict(), tmp_path / "weights")
+        model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
     fast = torch2xla.wrap(model, **PLACES[place]())
     with on_xla():
         for edit in EDITS.values():

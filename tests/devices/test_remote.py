@@ -2,11 +2,14 @@
 
 import copy
 import io
+import pickle
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -135,6 +138,10 @@ def test_every_use_in_pytorch_fetches_first(remote):
         lambda model: model[2].state_dict(),
         lambda model: copy.deepcopy(model)[0].weight,
         lambda model: saved_and_loaded(model)[0].weight,
+        lambda model: pickle.loads(pickle.dumps(model))[0].weight,
+        lambda model: torch2xla.unwrap(copy.deepcopy(torch2xla.wrap(model)))[0].weight,
+        lambda model: model.double()[0].weight.float() + 0 * model.float()[0].weight,
+        lambda model: model[2].share_memory().weight,
         lambda model: compile_strict(model)(x),
         lambda model: torch2xla.wrap(model, device=remote)(x),
     ]
@@ -148,6 +155,82 @@ def test_every_use_in_pytorch_fetches_first(remote):
     twins.close(*(list(optimizer.state.values()) for optimizer in twins.optimizers))
 
 
+def descending(model, remote):
+    """A step that takes a quarter off each weight, which starts as one."""
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.25, momentum=1e-30)
+    step = torch2xla.train_step(model, optimizer, lambda m, x: m(x).sum(), device=remote)
+    return optimizer, lambda: step(torch.ones(2))
+
+
+def test_every_other_route_raises_until_sync(remote):
+    model = nn.Linear(2, 1, bias=False)
+    earlier, (optimizer, step) = model.state_dict(), descending(model, remote)
+    routes = [
+        lambda: model.weight + 0,
+        lambda: earlier["weight"].clone(),
+        lambda: model.weight.detach().numpy(),
+        lambda: model.weight.tolist(),
+        lambda: torch.from_dlpack(model.weight.data),
+        lambda: pickle.loads(pickle.dumps(model.weight)),
+        lambda: nn.utils.parameters_to_vector(model.parameters()),
+        lambda: torch.compile(model, backend="aot_eager")(torch.eye(2)),
+        lambda: optimizer.state[model.weight]["momentum_buffer"] / 2,
+        lambda: copy.deepcopy(optimizer).param_groups[0]["params"][0],
+    ]
+    with on_xla():
+        step(), step()
+    for route in routes:
+        with pytest.raises(RuntimeError, match=r"torch2xla\.sync\(model\)"):
+            route()
+    torch2xla.sync(optimizer)
+    for route in routes:
+        assert torch.as_tensor(route()).flatten().tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("memory", ["viewed", "lent", "shared"])
+def test_memory_that_others_can_read_is_written_at_each_step(remote, memory):
+    model = nn.Linear(2, 1, bias=False)
+    if memory == "lent":
+        array = np.zeros((1, 2), np.float32)
+        model.weight = nn.Parameter(torch.from_numpy(array))
+    else:
+        array = (model.share_memory() if memory == "shared" else model).weight.detach().numpy()
+    _, step = descending(model, remote)
+    with on_xla():
+        for expected in (0.75, 0.5):
+            step()
+            assert (array == expected).all()
+
+
+def test_a_conversion_keeps_the_training_and_a_copy_converts_itself(remote):
+    model = nn.Linear(2, 1, bias=False)
+    _, step = descending(model, remote)
+    with on_xla():
+        step()
+    twin, fast = copy.deepcopy(model), torch2xla.wrap(model)
+    with on_xla():
+        step()
+    assert twin.double() is twin and model.weight.dtype == torch.float32
+    assert fast.half() is fast and model.weight.eq(0.5).all() and twin.weight.eq(0.75).all()
+
+
+def test_a_mapped_checkpoint_trains_on_the_device_and_serves_new_sizes(remote, traffic, tmp_path):
+    twins = Twins(mlp(), sgd, options={"device": remote})
+    save_file(twins.models[0].state_dict(), tmp_path / "weights")
+    for name, tensor in load_file(tmp_path / "weights").items():
+        twins.models[0].get_parameter(name).data = tensor
+    del tensor
+    fast = torch2xla.wrap(twins.models[0], device=remote)
+    with on_xla():
+        for rows in (8, 8, 5):
+            x, y = torch.randn(rows, 32), torch.randint(3, (rows,))
+            twins.close(twins.step(x, y), twins.eager(x, y))
+            with torch.no_grad():
+                twins.close(fast(x), twins.models[1](x))
+    assert set(traffic.received) <= {4, 8 * 3 * 4}
+
+
 def test_loads_edits_and_failed_steps(remote):
     twins = Twins(mlp(), adamw, options={"device": remote})
     [(x, y)] = batches(1)
@@ -155,10 +238,9 @@ def test_loads_edits_and_failed_steps(remote):
     for model in twins.models:
         model.load_state_dict({"2.bias": torch.ones(3)}, strict=False)
     twins.step(x, y), twins.eager(x, y)
-    for model in twins.models:
-        nn.init.ones_(model[0].bias)
-    with pytest.warns(UserWarning, match=r"0\.bias was edited"):
-        twins.step(x, y), twins.eager(x, y)
+    with pytest.raises(RuntimeError, match=r"torch2xla\.sync\(model\)"):
+        nn.init.ones_(twins.models[0][0].bias)
+    twins.step(x, y), twins.eager(x, y)
     with pytest.raises(IndexError):
         twins.step(x, y + 5)
     twins.assert_same_state()

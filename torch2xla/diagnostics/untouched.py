@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch2xla._compat._torch import pytree
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trees import is_cache
-from torch2xla.runtime.weights.residence import fetch_weights
+from torch2xla.runtime.weights import fetch_all
 from torch2xla.verification.comparison import same_random_state
 
 
@@ -56,7 +56,7 @@ class Undo:
     @contextmanager
     def around(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         parameters = [p for module in modules for p in module.parameters() if p.is_leaf]
-        fetch_weights()
+        fetch_all()
         gradients = [p.grad for p in parameters]
         with ExitStack() as stack:
             stack.enter_context(same_random_state())
@@ -68,7 +68,7 @@ class Undo:
                     parameter.grad = None
                 yield
             finally:
-                fetch_weights()
+                fetch_all()
                 for tensor, before in reversed(self._saved.values()):
                     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                         tensor.copy_(before)

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from torch2xla.errors import Error, OptionError, explain, user_line
 from torch2xla.options import Options, parse_options
+from torch2xla.runtime.weights.frozen import Snapshot
 
 # Raise this when the stored form changes, and keep reading every earlier one.
 FORMAT_VERSION = 1
@@ -23,6 +24,7 @@ class Settings:
     fullgraph: bool = False
     dynamic: bool | None = None
     given: Mapping[str, Any] = field(default_factory=dict)
+    snapshot: Snapshot = field(default_factory=Snapshot, compare=False, repr=False)
     options: Options = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -33,6 +35,7 @@ class Settings:
             cause = f"dynamic cannot be {self.dynamic!r}."
             raise OptionError(explain(cause, user_line(), "Pass True, False or None."))
         object.__setattr__(self, "options", parse_options(self.given))
+        object.__setattr__(self.options, "snapshot", self.snapshot)
 
     def to_plain(self) -> dict[str, Any]:
         """Only numbers, strings, lists and dicts, since JAX's devices and meshes do not pickle."""

@@ -11,7 +11,7 @@ from transformers import cache_utils as hf
 from torch2xla._compat import _transformers
 from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, with_rows, zero_padded
 from torch2xla.generation.layers import Layers, dense_copy, is_recurrent, map_layers, map_states
-from torch2xla.runtime.weights import residence
+from torch2xla.runtime import weights
 
 _CACHES = (hf.DynamicCache, hf.StaticCache)
 _LAYERS = (
@@ -91,10 +91,10 @@ class FixedCache(hf.Cache):
 
     def keep_on_device(self) -> None:
         """For a device that torch cannot see. Whatever reads the buffers here fetches them."""
-        residence.keep_cache(chain(*self.own, *(self.cross or ())))
+        weights.keep_cache(chain(*self.own, *(self.cross or ())))
 
     def _in_new_buffer(self, states: torch.Tensor) -> torch.Tensor:
-        residence.fetch(states)
+        weights.fetch(states)
         return zero_padded(states[:, :, : self.length], 2, self.capacity)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -103,7 +103,7 @@ class FixedCache(hf.Cache):
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """In place, so the buffers stay XLA's. Beams of one input share its encoder states."""
         if not torch.equal(beam_idx.cpu(), torch.arange(len(beam_idx), dtype=beam_idx.dtype)):
-            residence.release(chain(*self.own))
+            weights.release(chain(*self.own))
 
             def reorder(states: torch.Tensor) -> None:
                 states[: self.rows] = states[beam_idx.to(states.device)]
@@ -120,7 +120,7 @@ class FixedCache(hf.Cache):
     def write_back(self) -> Any:
         """The real cache, as eager would have left it."""
         own, *cross = _parts(self.real)
-        residence.fetch(*chain(*self.own))
+        weights.fetch(*chain(*self.own))
         _append(own, self.own, self.rows, self._first_new, self.length)
         if self.cross and self.cross_length is not None:
             _append(cross[0], self.cross, self.rows, 0, self.cross_length)

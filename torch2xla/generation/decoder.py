@@ -24,7 +24,7 @@ from torch2xla.generation.layers import has_keys, map_layers
 from torch2xla.generation.programs import Programs
 from torch2xla.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER, forward_step
 from torch2xla.generation.support import has_tensors, position_limit
-from torch2xla.runtime.weights import declaring
+from torch2xla.runtime import weights
 
 
 class Decoder:
@@ -36,7 +36,7 @@ class Decoder:
         self._steps_keep_shape = _transformers.has_stock_steps(model)
         self._encoder_inputs: dict[str, Any] | None = None
         self._encoder_length = 0
-        self.is_placed = declaring.placement_of(model.parameters(), programs.options) is not None
+        self.is_placed = weights.placement_of(model.parameters(), programs.options) is not None
 
     def __call__(self, cache: FixedCache, inputs: dict[str, Any]) -> Any:
         names, past = self.names, cache.length

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 
 from torch2xla._compat import _transformers
-from torch2xla.runtime.weights import residence
+from torch2xla.runtime import weights
 
 # For each layer its keys and values, and for a recurrent one also its convolution's last inputs
 # and its state. What a layer does not have, or not yet, is None.
@@ -159,4 +159,4 @@ def dense_copy(x: Tensor) -> Tensor:
 
 def _release_unless_traced(*buffers: Tensor) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        residence.release(buffers)
+        weights.release(buffers)

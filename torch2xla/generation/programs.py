@@ -19,8 +19,8 @@ from torch2xla.generation.recurrent import prompt_step
 from torch2xla.generation.steps import decode_step, forward_step
 from torch2xla.generation.warming import History
 from torch2xla.options import Contract, Options
+from torch2xla.runtime import weights
 from torch2xla.runtime.precompile import warm_graphs
-from torch2xla.runtime.weights import residence
 
 # A tensor's place among a step's arguments, and one of its dimensions.
 Dimension = tuple[str, int]
@@ -124,7 +124,7 @@ def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Op
     def run_and_fetch(*inputs: Any) -> Any:
         """PyTorch goes on from here, and may read the cache."""
         results = run(*inputs)
-        residence.fetch(*inputs)
+        weights.fetch(*inputs)
         return results
 
     return run_and_fetch

@@ -18,7 +18,7 @@ from torch2xla.interop.arrays import to_array, to_tensor
 from torch2xla.interop.composites import is_composite, members, model_state
 from torch2xla.interop.jax_function import ModelFunction, checked_key
 from torch2xla.module import unwrap
-from torch2xla.runtime.weights.residence import fetch_weights
+from torch2xla.runtime.weights import fetch_all
 
 
 class Frozen(nnx.Variable):
@@ -137,7 +137,7 @@ class TorchModel(Part):
                     f"and {theirs.get(name)} in this model."
                 )
                 raise Error(explain(cause, user_line(), "Pass the model that to_flax converted."))
-        fetch_weights()  # else values that a device still holds would later overwrite these
+        fetch_all()  # else values that a device still holds would later overwrite these
         with torch.no_grad():
             for name, tensor in tensors.items():
                 tensor.copy_(to_tensor(jax.device_get(self._at(name)[...])))

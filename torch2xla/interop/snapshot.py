@@ -18,7 +18,7 @@ from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.interop.composites import model_state, parts
 from torch2xla.module import unwrap
 from torch2xla.runtime.devices.discovery import start_beside_torch
-from torch2xla.runtime.weights.residence import fetch_weights
+from torch2xla.runtime.weights import fetch_all
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _installing = threading.RLock()
@@ -38,7 +38,7 @@ class Snapshot:
         if not isinstance(model, nn.Module):
             cause = f"The model must be a torch.nn.Module, and is a {type(model).__name__}."
             raise Error(explain(cause, user_line(), "Put the code in a module's forward."))
-        fetch_weights()
+        fetch_all()
         start_beside_torch()
         self.model = model
         self.modules = dict(model.named_modules())

@@ -82,9 +82,13 @@ class Wrapper:
         self._orig_mod.apply(fn)
         return self
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._orig_mod._apply(*args, **kwargs)
-        return self
+    @property  # so that it comes before one in the model's `__dict__`
+    def _apply(self) -> Callable[..., Self]:
+        def apply(*args: Any, **kwargs: Any) -> Self:
+            self._orig_mod._apply(*args, **kwargs)
+            return self
+
+        return apply
 
     def train(self, *args: Any, **kwargs: Any) -> Self:
         self._orig_mod.train(*args, **kwargs)

@@ -107,12 +107,7 @@ def _constants_graph(graph: fx.Graph, weights: list[fx.Node], kept: list[fx.Node
     for node in graph.nodes:
         if node in needed and node not in copies:
             copies[node] = result.node_copy(node, copies.__getitem__)
-    snapshots = {
-        node: result.call_function(aten.clone.default, (copies[node],))
-        for node in weights
-        if node in kept
-    }
-    result.output(tuple(snapshots.get(node, copies[node]) for node in kept))
+    result.output(tuple(copies[node] for node in kept))
     return result
 
 

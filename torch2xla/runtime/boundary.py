@@ -12,8 +12,8 @@ from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_getitem, outputs, view_root
 from torch2xla.graph.spec import TensorSpec, dense_strides, spec_of
 from torch2xla.graph.symbols import layout_symbols
+from torch2xla.runtime import weights
 from torch2xla.runtime.segment import SegmentRunner
-from torch2xla.runtime.weights import residence
 
 
 def with_saved_views_made(graph: fx.Graph) -> fx.Graph:
@@ -65,7 +65,7 @@ def fetch_only_for_torch(outer: fx.Graph) -> None:
             inputs = [n for n in returned if view_root(n).op == "placeholder"]
             with outer.inserting_before(node):
                 read = inputs if node.op == "output" else node.all_input_nodes
-                outer.call_function(residence.fetch, tuple(read))
+                outer.call_function(weights.fetch, tuple(read))
 
 
 def _reads_values(node: fx.Node) -> bool:

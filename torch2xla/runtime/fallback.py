@@ -10,7 +10,7 @@ from torch2xla import counters
 from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
 from torch2xla.graph.facts import Origin
 from torch2xla.lowering.support import remedy_for
-from torch2xla.runtime.weights import residence
+from torch2xla.runtime import weights
 
 # A line is reported once, however often Dynamo recompiles it.
 _reported: set[tuple[str, str | None]] = set()
@@ -19,7 +19,7 @@ _reported: set[tuple[str, str | None]] = set()
 def run_in_torch(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """The door through which a whole graph leaves for PyTorch."""
     counters.count("torch_calls")
-    residence.fetch(*args)
+    weights.fetch(*args)
     return function(*args)
 
 

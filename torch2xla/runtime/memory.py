@@ -4,10 +4,9 @@
   and a dtype, so it can be kept: it is used again only for a live tensor at that same address, and
   it keeps nothing alive.
 - A tensor's storage always owns its memory, also where XLA allocated it.
-- Memory moves in two cases. A parameter moves once if it is misaligned, since XLA would otherwise
-  copy it, or if writes to it have to be noticed and its memory is not torch's own. State that XLA
-  keeps rewriting moves once into a buffer of XLA's, which it can then update in place. Neither
-  leaves a view, a NumPy array or a DLPack consumer pointing at freed memory.
+- Memory moves in two cases: a weight's, by `weights/moving.py`, and that of state which XLA keeps
+  rewriting, into a buffer of XLA's that it can then update in place. Neither leaves a view, a
+  NumPy array or a DLPack consumer pointing at freed memory.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ from __future__ import annotations
 import atexit
 import mmap
 import sys
-import threading
 import time
 from typing import Any
 
@@ -38,11 +36,8 @@ HOLLOW_BYTES = 2**20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 # Attributes of a storage's Python object, which torch keeps for as long as the storage lives.
-_OLD_MEMORY = "_torch2xla_old_memory"
 _XLA_BUFFER = "_torch2xla_buffer"
 _WRITTEN = "_torch2xla_written"
-
-_moving = threading.Lock()
 
 # XLA's threads let go of a call's inputs just after it returns, and need the GIL to free a tensor.
 # One that still waits for it when Python shuts down aborts the process, so give them a turn.
@@ -104,56 +99,8 @@ def hollow(spec: TensorSpec) -> torch.Tensor:
     else:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
         raw = torch.frombuffer(pages, dtype=torch.uint8)
-    setattr(storage := raw.untyped_storage(), _OLD_MEMORY, None)  # so that it is never moved
+    storage = raw.untyped_storage()
     return raw.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, spec.shape, spec.stride)
-
-
-def realign(tensor: Any) -> None:
-    """Moves a misaligned parameter to aligned memory, with its ties and views."""
-    is_movable = type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided
-    if is_movable and tensor.is_cpu:
-        start = _torch.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
-        if start % ALIGNMENT:
-            move_once(tensor)
-
-
-def move_once(tensor: torch.Tensor) -> None:
-    """Moves a parameter into aligned memory of torch's own, unless that memory is shared."""
-    with _moving, torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        storage = tensor.untyped_storage()
-        # A storage moves once: the parameters of a flat buffer cannot all be aligned.
-        if storage.is_shared() or hasattr(storage, _OLD_MEMORY):
-            return
-        has_views = _torch.has_views(tensor)
-        if has_views and not _torch.CAN_SWAP_STORAGE:
-            return
-        may_be_pointed_at = has_views or _torch.has_native_holders(tensor)
-        if has_views:
-            old = _copy_aligned_at(storage, tensor.data_ptr() - storage.data_ptr())
-            _torch.swap_memory(storage, old)
-        else:
-            old = storage
-            tensor.data = tensor.detach().clone() if _is_dense(tensor) else _padded_clone(tensor)
-        setattr(tensor.untyped_storage(), _OLD_MEMORY, old if may_be_pointed_at else None)
-
-
-def _copy_aligned_at(storage: torch.UntypedStorage, offset: int) -> torch.UntypedStorage:
-    """A copy of the storage in which the byte at `offset` is aligned."""
-    padding = -offset % ALIGNMENT
-    if padding == 0:
-        return storage.clone()
-    return torch.UntypedStorage(storage.nbytes() + padding)[padding:].copy_(storage)
-
-
-def _padded_clone(tensor: torch.Tensor) -> torch.Tensor:
-    storage = tensor.untyped_storage()
-    moved = _copy_aligned_at(storage, tensor.data_ptr() - storage.data_ptr())
-    return tensor.new_empty(0).set_(moved, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
 
 
 class XlaBuffer:
@@ -178,6 +125,10 @@ def xla_buffer(tensor: torch.Tensor, like: Any) -> XlaBuffer | None:
     return buffer if (array.shape, array.dtype) == (like.shape, like.dtype) else None
 
 
+def is_adopted(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, _XLA_BUFFER)
+
+
 def adopt(tensor: torch.Tensor, array: Array) -> bool:
     """Makes `array`, the tensor's new value in its own memory order, its memory from now on.
 
@@ -198,7 +149,7 @@ def adopt(tensor: torch.Tensor, array: Array) -> bool:
         or not storage.resizable()  # NumPy, a file or XLA lent this memory
         or (tensor.is_cpu and (storage.is_shared() or tensor.is_pinned()))
         or storage.nbytes() != tensor.nbytes
-        or _torch.has_views(tensor)
+        or _torch.view_count(tensor)
         or _torch.has_native_holders(tensor)
     ):
         return False

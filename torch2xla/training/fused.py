@@ -16,10 +16,10 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.cache.outlines import Outline, derived
 from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
+from torch2xla.runtime import weights
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
-from torch2xla.runtime.weights import residence
 from torch2xla.tracing.direct import Run
 from torch2xla.training.assembly import assemble
 from torch2xla.training.devices import Residency
@@ -53,7 +53,7 @@ class FusedStep:
         inputs = [[update.inputs(optimizer, unit) for unit in update.units] for update in updates]
         if self._residency is not None:
             state = [(total, params[key]) for key, total in totals.items()]
-            self._residency.keep(loss_inputs, [*state, *_state_of(updates, inputs)])
+            self._residency.trained.keep(loss_inputs, [*state, *_state_of(updates, inputs)])
 
         # Each tensor is passed once. Where it is passed is part of what tells programs apart.
         positions = dict(zip(map(id, loss_inputs), itertools.count()))
@@ -87,7 +87,7 @@ class FusedStep:
                 graph = self.graphs.put(key, self._build(loss, recipe))
 
         if self._residency is None or self.options.verify:
-            residence.fetch(*loss_inputs, *others)
+            weights.fetch(*loss_inputs, *others)
         try:
             results = graph([*loss_inputs, *others])
         except OverlapError:

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import pytree
+from torch2xla.runtime import weights
 from torch2xla.runtime.interrupts import Commit
-from torch2xla.runtime.weights import residence
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
 from torch2xla.training.progress import Progress
 
 
 def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress: Progress) -> Any:
-    residence.fetch_weights()
+    weights.fetch_all()
     params = progress.parameters()
     users_grads = [(param, param.grad) for param in params.values()]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -28,6 +28,7 @@ def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress:
             result = forward()
             _backward(loss_of(result), progress)
         except BaseException:
+            weights.fetch_all()
             with torch.no_grad():
                 for buffer, before in buffers:
                     buffer.copy_(before)

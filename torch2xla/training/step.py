@@ -18,8 +18,7 @@ from torch2xla.frontend.settings import Settings
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
 from torch2xla.runtime.interrupts import Commit
-from torch2xla.runtime.sync import FetchHook
-from torch2xla.runtime.weights.declaring import placement_of
+from torch2xla.runtime.weights import is_own_hook, placement_of
 from torch2xla.tracing.functional import ReshapedInput
 from torch2xla.training.devices import Residency
 from torch2xla.training.embedding_hooks import EmbeddingHooks
@@ -136,7 +135,7 @@ class TrainStep:
     def _obstacle(self) -> str | None:
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
             return "DistributedDataParallel exchanges gradients in PyTorch"
-        if any(not isinstance(h, FetchHook) for h in training.step_hooks(self._progress.optimizer)):
+        if not all(map(is_own_hook, training.step_hooks(self._progress.optimizer))):
             return "the optimizer has step hooks"
         return None
 

@@ -5,11 +5,12 @@ Those that only `wrap` and `explain`, the JAX bridges or `train_step` need are i
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -62,9 +63,10 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_dispatch_modes = _python_dispatch._disable_current_modes
 transforms_active = torch._C._are_functorch_transforms_active
 no_autocast = torch._C._DisableAutocast
-# Unlike data_ptr(), this does not count as asking to write.
-storage_address = torch._C._data_address  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+_clear_seal = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
+_SEALED_AT = "_torch2xla_sealed_at"
 
 
 class Argument(NamedTuple):
@@ -195,6 +197,44 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """Unlike data_ptr(), this does not count as asking to write, and a seal does not stop it."""
+    sealed = getattr(tensor.untyped_storage(), _SEALED_AT, None)
+    return torch._C._data_address(tensor) if sealed is None else sealed  # type: ignore[attr-defined]
+
+
+def seal(storage: torch.UntypedStorage, message: str) -> None:
+    """Until `unseal`, torch raises this at any use of the memory, through whichever tensor."""
+    if can_seal():
+        setattr(storage, _SEALED_AT, storage_address(bytes_of(storage)))
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def unseal(storage: torch.UntypedStorage) -> None:
+    if vars(storage).pop(_SEALED_AT, None) is None:
+        return
+    if _clear_seal is not None:
+        _clear_seal(storage._cdata)
+    else:
+        _seal_flag(storage).value = False
+
+
+@cache
+def can_seal() -> bool:
+    """Older torch has no call that undoes a seal, so check that its flag is where we expect."""
+    if _clear_seal is not None:
+        return True
+    flag = _seal_flag(trial := torch.UntypedStorage(1, device="cpu"))
+    was_set = flag.value
+    torch._C._set_storage_data_ptr_access_error_msg(trial._cdata, "")
+    return flag.value and not was_set
+
+
+def _seal_flag(storage: torch.UntypedStorage) -> ctypes.c_bool:
+    """StorageImpl::throw_on_immutable_data_ptr_, as torch 2.11 lays it out."""
+    return ctypes.c_bool.from_address(storage._cdata + 61)
+
+
 def is_watched(storage: torch.UntypedStorage) -> bool:
     # NumPy marks memory as not resizable, and one of its arrays can write without asking.
     if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
@@ -232,11 +272,15 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False))
 
 
-def has_views(tensor: torch.Tensor) -> bool:
-    """Whether another tensor, or a NumPy view, shares the storage."""
+def view_count(tensor: torch.Tensor) -> int:
+    """How many other tensors share the storage. A NumPy view holds one."""
     storage = tensor.untyped_storage()
     # One use is the tensor's, and one is the Python storage object's.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+    return torch._C._storage_Use_Count(storage._cdata) - 2
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def has_native_holders(tensor: torch.Tensor) -> bool:
@@ -274,6 +318,22 @@ def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:
 
 def has_forward_pre_hook(module: torch.nn.Module, kind: type) -> bool:
     return any(isinstance(hook, kind) for hook in module._forward_pre_hooks.values())
+
+
+def call_before_conversion(module: torch.nn.Module, hook: Callable[[], Any]) -> None:
+    """`to`, `half` and their kin all go through `_apply`, for which torch has no hook."""
+    vars(module)["_apply"] = partial(_hook_then_apply, hook, module)
+
+
+def _hook_then_apply(hook: Callable[[], Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    hook()
+    return type(module)._apply(module, *args, **kwargs)
+
+
+def copy_hooks_first(module: torch.nn.Module) -> None:
+    """pickle and deepcopy take a module's attributes in order."""
+    for name in ("_parameters", "_buffers"):
+        vars(module)[name] = vars(module).pop(name)
 
 
 def has_step_pre_hook(optimizer: torch.optim.Optimizer, kind: type) -> bool:

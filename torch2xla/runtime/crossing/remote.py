@@ -163,13 +163,7 @@ class RemoteCrossing:
     def _commit(
         self, tensor: Tensor, order: Sequence[int], resident: Resident | None, array: Array
     ) -> None:
-        stays = self._may_run_ahead and resident is not None and resident.may_run_ahead
-        if stays:
-            siblings = [
-                other for other in residence.residents(tensor).values() if other is not resident
-            ]
-            # Weights in one flat buffer share a version count, so each write looks like an edit.
-            stays = not any(other.may_run_ahead for other in siblings)
+        stays = self._may_run_ahead and resident is not None and resident.can_run_ahead(tensor)
         if stays:
             torch.autograd.graph.increment_version(tensor)
         else:
@@ -182,8 +176,7 @@ def _result(spec: TensorSpec, array: Array, is_kept: bool) -> Tensor:
     strides = spec.stride if is_dense(spec) else dense_strides(spec.shape, spec.dim_order)
     tensor = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
     if is_kept:
-        with _torch.no_torch_function():
-            residence.enrol(tensor, "value", spec.dim_order).hold(array, is_ahead=True)
+        residence.keep_value(tensor, array, spec.dim_order)
         return tensor
     _receive(array, tensor.permute(spec.dim_order))
     return tensor if is_dense(spec) else spread(tensor, spec)

@@ -23,6 +23,7 @@ from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 from torch2xla.runtime.devices import streams
 from torch2xla.runtime.executable import Executable, device_bytes
 from torch2xla.runtime.signature import Signature, stored
+from torch2xla.runtime.weights import moving
 
 # A donated array is dead until its call has stored the next one.
 _donating = threading.RLock()
@@ -72,7 +73,7 @@ class SharedCrossing:
             and tensors[i].stride() == self.signature.inputs[i].stride
         }
         state = (
-            buffers[i].array if i in buffers else self._import(tensors[i], i)[0]
+            buffers[i].array if i in buffers else self._import(tensors[i], i, tensors)[0]
             for i in range(writes)
         )
         return [*state, *others]
@@ -85,7 +86,7 @@ class SharedCrossing:
         arrays, keep = list(arrays), list(arrays)
         for i, tensor in enumerate(tensors):
             if addresses[i] != kept_addresses[i] or strides[i] != kept_strides[i]:
-                arrays[i], is_alias = self._import(tensor, self.signature.writes + i)
+                arrays[i], is_alias = self._import(tensor, self.signature.writes + i, tensors)
                 # A lazy conjugate has the same address as its source.
                 if is_alias and not tensor.is_complex():
                     keep[i], addresses[i] = arrays[i], tensor.data_ptr()
@@ -94,11 +95,13 @@ class SharedCrossing:
         self._kept = (addresses, strides, keep)
         return arrays
 
-    def _import(self, tensor: Tensor, position: int) -> tuple[Array, bool]:
+    def _import(
+        self, tensor: Tensor, position: int, beside: Sequence[Tensor]
+    ) -> tuple[Array, bool]:
         """The tensor's array, and whether it shares the tensor's memory."""
         check_matches(tensor, self.signature.inputs[position])
-        if tensor.data_ptr() % memory.ALIGNMENT:
-            memory.realign(tensor)
+        if tensor.data_ptr() % memory.ALIGNMENT and moving.wants_aligning(tensor):
+            moving.realign(beside)
         in_order = tensor.detach().permute(self._orders[position])
         if memory.is_shareable(in_order, self._device):
             return memory.alias(in_order), True

@@ -10,14 +10,10 @@ from __future__ import annotations
 import zlib
 
 import torch
-from torch import Tensor, nn
 
 from torch2xla._compat import _torch
-from torch2xla.runtime import memory
 
 _STAMP = "_torch2xla_stamp"
-# Smaller memory that cannot be watched is read at each call, rather than moved.
-_MIN_MOVED_BYTES = 2**16
 
 
 def stamp(storage: torch.UntypedStorage) -> int:
@@ -33,11 +29,3 @@ def stamp(storage: torch.UntypedStorage) -> int:
         setattr(storage, _STAMP, checksum)
         _torch.watch_for_writes(storage)
     return checksum
-
-
-def make_watchable(tensor: Tensor) -> None:
-    """Moves a large parameter out of a mapped file, say. Its storage may then be another."""
-    if type(tensor) is nn.Parameter and tensor.is_cpu and tensor.nbytes >= _MIN_MOVED_BYTES:
-        storage = tensor.untyped_storage()
-        if not hasattr(storage, _STAMP) and not _torch.watch_for_writes(storage):
-            memory.move_once(tensor)

@@ -1,4 +1,4 @@
-"""Finds the weights among a Dynamo graph's inputs, and names them as their model does."""
+"""Finds the weights of a model, a Dynamo graph or a training step, and names them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch2xla.graph.spec import describe
 from torch2xla.options import Options
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import Placement, placement_for
-from torch2xla.runtime.weights import residence
+from torch2xla.runtime.weights import hooks, residence
 
 _INTO_MODULE = re.compile(r"\._(modules|parameters|buffers)\[")
 
@@ -40,25 +41,66 @@ def declare(model: nn.Module, options: Options) -> Placement | None:
             names[tensor].append(name.replace("_orig_mod.", ""))
     if placement.rules is not None:
         placement.rules.check_patterns([name for aliases in names.values() for name in aliases])
-    for tensor, aliases in names.items():
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            continue
-        if placement.rules is not None:
-            placement.rules.weight(aliases, tensor.shape)
-        _enrol(tensor, aliases)
+    real = [t for t in names if not (nn.parameter.is_lazy(t) or t.is_meta)]
+    if placement.rules is not None:
+        for tensor in real:
+            placement.rules.weight(names[tensor], tensor.shape)
+    _enrol(real, [names[tensor] for tensor in real])
     return placement
 
 
-def _enrol(weight: Any, names: Sequence[str] | None = None) -> residence.Resident:
+def _enrol(
+    weights: Sequence[Tensor], names: Iterable[Sequence[str]] = ()
+) -> list[residence.Resident]:
+    """Gives a record for each weight. Without names, they keep those that they have."""
+    groups = list(map(_parts, weights))
+    found = iter(residence.enrol_weights([part for parts in groups for part in parts]))
+    firsts = []
+    for weight, parts, aliases in zip_longest(weights, groups, names):
+        for part in parts:
+            resident = next(found)
+            if aliases and (part is weight or part.shape == weight.shape):
+                resident.names = aliases
+            if part is parts[0]:
+                firsts.append(resident)
+    return firsts
+
+
+def _parts(weight: Any) -> list[Tensor]:
     """Of a subclass, such as a quantized weight, programs take the tensors inside it."""
-    if type(weight) not in (Tensor, nn.Parameter) and hasattr(weight, "__tensor_flatten__"):
-        parts = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
-        named = [_enrol(part, names if part.shape == weight.shape else None) for part in parts]
-        return named[0]
-    resident = residence.enrol(weight, "weight")
-    if names is not None:
-        resident.names = names
-    return resident
+    if type(weight) in (Tensor, nn.Parameter) or not hasattr(weight, "__tensor_flatten__"):
+        return [weight]
+    return [p for name in weight.__tensor_flatten__()[0] for p in _parts(getattr(weight, name))]
+
+
+class Trained:
+    """Keeps a model's and its optimizer's tensors on the device from step to step."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, options: Options
+    ) -> None:
+        self._model, self._optimizer, self._options = model, optimizer, options
+        self._declare()
+
+    def keep(self, loss_inputs: Sequence[Any], state: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """`state` pairs each tensor of the optimizer's with its parameter, to be split like it."""
+        weights = (x for x in loss_inputs if id(x) in self._ours or isinstance(x, nn.Parameter))
+        if new := [weight for weight in weights if not residence.residents(weight)]:
+            self._declare()  # their memory, or the model, has been replaced
+            residence.enrol_weights(new)
+        owners = residence.enrol_weights([param for _, param in state])
+        kept = residence.enrol_weights([tensor for tensor, _ in state])
+        for (tensor, param), resident, owner in zip(state, kept, owners, strict=True):
+            resident.names = owner.names if tensor.shape == param.shape else ()
+            resident.may_run_ahead = owner.may_run_ahead = True
+
+    def _declare(self) -> None:
+        declare(self._model, self._options)
+        hooks.fetch_before_use(self._model, self._optimizer)
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        self._ours = set(map(id, tensors))
+        for resident in _enrol([t for t in tensors if not nn.parameter.is_lazy(t)]):
+            resident.may_run_ahead = True
 
 
 def weight_positions(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
@@ -78,10 +120,10 @@ def weight_names(
     """Inside a Dynamo backend: the names of each input that is a parameter or a buffer."""
     sources = [_torch.source_name(node) for node in module.graph.find_nodes(op="placeholder")]
     weights = {i: examples[i] for i in weight_positions(module, examples)}
-    residents = {i: _enrol(value) for i, value in weights.items()}
+    residents = dict(zip(weights, _enrol(list(weights.values())), strict=True))
     if placement.rules is not None and placement.rules.patterns:
         ids = set(map(id, weights.values()))
-        models = [*_modules_in(sources[i] for i in weights), *_modules_being_called()]
+        models = [*modules_in(sources[i] for i in weights), *_modules_being_called()]
         owners = [m for m in models if not ids.isdisjoint(map(id, m.parameters()))]
         is_declared = any(resident.names for resident in residents.values())
         # A module that was declared may well be larger than any that can be found from here.
@@ -95,11 +137,11 @@ def weight_names(
 
 def _is_part_of_more(model: nn.Module) -> bool:
     name, param = next(model.named_parameters())
-    known = _enrol(param).names
+    known = _enrol([param])[0].names
     return bool(known) and name.replace("_orig_mod.", "") not in known
 
 
-def _modules_in(sources: Iterable[str]) -> Iterator[nn.Module]:
+def modules_in(sources: Iterable[str]) -> Iterator[nn.Module]:
     for root in {_INTO_MODULE.split(source)[0] for source in sources}:
         with suppress(NameError, KeyError):  # a source that goes through Dynamo's own helpers
             if isinstance(value := _torch.evaluate_source(root), nn.Module):
@@ -126,16 +168,33 @@ def on_device(
 
     def call(*inputs: Any) -> Any:
         with _torch.no_torch_function():
-            for i, aliases in names.items():
-                resident = _enrol(inputs[i], aliases)
-                # An optimizer will read what gets a gradient. AOTAutograd counts a write to a
-                # buffer before it happens, which would look like an edit.
-                is_trained = inputs[i].requires_grad and torch.is_grad_enabled()
-                if resident.is_ahead and (is_trained or not isinstance(inputs[i], nn.Parameter)):
-                    residence.fetch(inputs[i])
+            weights = [inputs[i] for i in names]
+            for weight, resident in zip(weights, _enrol(weights, names.values()), strict=True):
+                # An optimizer will read what gets a gradient, and AOTAutograd may write a buffer.
+                is_trained = weight.requires_grad and torch.is_grad_enabled()
+                if resident.is_ahead and (is_trained or not isinstance(weight, nn.Parameter)):
+                    residence.fetch(weight)
             if checks_batch and placement.rules is not None:
                 others = (value for i, value in enumerate(inputs) if i not in names)
                 placement.rules.check_batch(v.shape for v in others if isinstance(v, Tensor))
         return run(*inputs)
+
+    return call
+
+
+def fetching(
+    run: Callable[..., Any], is_placed: bool, is_verified: bool, goes_on_in_torch: bool
+) -> Callable[..., Any]:
+    """Fetches for the code in and after a Dynamo graph that reads the tensors' own memory."""
+
+    def call(*inputs: Any) -> Any:
+        if residence.ahead and not is_placed:
+            residence.fetch(*inputs)
+        elif is_placed and is_verified:
+            residence.fetch_all()
+        results = run(*inputs)
+        if is_placed and goes_on_in_torch:
+            residence.fetch_all()
+        return results
 
     return call

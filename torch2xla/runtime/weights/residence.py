@@ -1,14 +1,13 @@
 """Which values are kept on a device that torch cannot see, and which copy is the newer.
 
 A tensor's storage holds the records of its copies, so they die with it. A copy is *ahead* when
-the device has a value that the tensor does not have yet.
+the device has a value that the tensor does not have yet, and the storage is then sealed.
 """
 
 from __future__ import annotations
 
 import itertools
 import threading
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,12 +17,15 @@ from jax import Array
 from torch import Tensor
 
 from torch2xla._compat import _torch
-from torch2xla.errors import explain, user_line
 from torch2xla.graph.spec import describe
 from torch2xla.runtime.devices import forks, transfer
-from torch2xla.runtime.weights import changes
+from torch2xla.runtime.weights import changes, moving
 
 _RESIDENTS = "_torch2xla_residents"
+_SEALED = (
+    "This tensor's newest value is on the device that torch2xla ran on. Call torch2xla.sync(model) "
+    "before using a weight, or torch2xla.sync(optimizer) before using the optimizer's state."
+)
 
 # Held while arrays are donated or replaced.
 lock = threading.RLock()
@@ -47,7 +49,7 @@ class Resident:
         self._place = _place(tensor, order)
         self._storage = weakref.ref(tensor.untyped_storage())
         self._serial = next(_serial_numbers)
-        self._stamp: int | None = None
+        self._seen: tuple[int, int] | None = None
         self._watch(tensor)
 
     @property
@@ -59,26 +61,41 @@ class Resident:
         if self.role == "weight" and _torch.version(tensor) != _torch.version(self._probe):
             self.release()  # another tensor over this memory, which counts its edits apart
             self._watch(tensor)
-        self._notice_edit()
+        # AOTAutograd counts a program's own write to a cache, so a cache's owner says when.
+        is_editable = self.role == "weight" and self.array is not None and not self.is_ahead
+        if is_editable and self._seen != self._read():
+            self.array = None
         return self.array
 
+    def can_run_ahead(self, tensor: Tensor) -> bool:
+        """A seal covers a whole storage, and stops neither NumPy nor another process."""
+        if self.is_ahead or self.role != "weight" or not self.may_run_ahead:
+            return self.may_run_ahead
+        storage = tensor.untyped_storage()
+        is_whole = tensor.nbytes == storage.nbytes()
+        return is_whole and _torch.can_seal() and _torch.is_watched(storage)
+
     def hold(self, array: Array, is_ahead: bool = False) -> None:
-        self.array, self._version, self._stamp = array, _torch.version(self._probe), self._read()
-        if is_ahead:
-            ahead[self._serial] = self
-        else:
-            ahead.pop(self._serial, None)
+        self.array = array
+        if is_ahead != self.is_ahead:
+            self._set_ahead(is_ahead)
+        if not is_ahead:
+            self._seen = self._read()
 
     def fetch(self) -> None:
-        self._notice_edit()
-        storage = self._storage()
-        if not self.is_ahead or storage is None or self.array is None:
+        storage, array = self._storage(), self.array
+        if not self.is_ahead or storage is None or array is None:
             return
         forks.refuse_in_forked_child("fetch values from a device")
-        # The write that this completes has been counted in the tensor's version already.
-        with _torch.neutral_dispatch():
-            transfer.receive(self.array, self._over(storage))
-        self.hold(self.array)
+        _torch.unseal(storage)
+        try:
+            # The write that this completes has been counted in the tensor's version already.
+            with _torch.neutral_dispatch():
+                transfer.receive(array, self._over(storage))
+        except BaseException:
+            _torch.seal(storage, _SEALED)
+            raise
+        self.hold(array)
 
     def release(self) -> None:
         self.fetch()
@@ -86,14 +103,25 @@ class Resident:
 
     def forget(self) -> None:
         self.array = None
-        ahead.pop(self._serial, None)
+        self._set_ahead(False)
+
+    def _set_ahead(self, is_ahead: bool) -> None:
+        storage = self._storage()
+        assert storage is not None
+        if not is_ahead:
+            ahead.pop(self._serial, None)
+            return _torch.unseal(storage)
+        for other in getattr(storage, _RESIDENTS).values():
+            if other is not self:
+                other.array = None  # a view's copy
+        ahead[self._serial] = self
+        _torch.seal(storage, _SEALED)
 
     def _watch(self, tensor: Tensor) -> None:
         """The probe shares the tensor's version count, and does not keep its storage alive."""
         with torch.inference_mode(tensor.is_inference()):
             self._probe = tensor.detach()
             self._probe.data = self._probe.new_empty(0)
-        self._version = _torch.version(tensor)
 
     def _over(self, storage: torch.UntypedStorage) -> Tensor:
         offset, shape, stride, dtype = self._place
@@ -101,24 +129,9 @@ class Resident:
             storage, offset, shape, stride
         )
 
-    def _read(self) -> int | None:
+    def _read(self) -> tuple[int, int] | None:
         storage = self._storage() if self.role == "weight" else None
-        return None if storage is None else changes.stamp(storage)
-
-    def _notice_edit(self) -> None:
-        # AOTAutograd counts a program's own write to a cache, so a cache's owner says when.
-        if self.role != "weight" or self.array is None:
-            return
-        # Where the device is ahead, an edit counts even if it leaves the tensor's bytes the same.
-        if (self._version, self._stamp) == (_torch.version(self._probe), self._read()):
-            return
-        was_ahead, self._version = self.is_ahead, _torch.version(self._probe)
-        self.forget()
-        if was_ahead:
-            name = self.names[0] if self.names else "A tensor"
-            cause = f"{name} was edited while a newer value was on the device. That value is lost."
-            remedy = "Call torch2xla.sync on the model or optimizer before editing it."
-            warnings.warn(explain(cause, user_line(), remedy), stacklevel=2)
+        return None if storage is None else (_torch.version(self._probe), changes.stamp(storage))
 
 
 def _place(tensor: Tensor, order: Sequence[int]) -> tuple[Any, ...]:
@@ -144,12 +157,22 @@ def find(tensor: Tensor, order: Sequence[int]) -> Resident | None:
 def enrol(tensor: Tensor, role: str, order: Sequence[int] | None = None) -> Resident:
     """The tensor's record, which is made if there is none."""
     order = describe(tensor).dim_order if order is None else order
-    if role == "weight" and not residents(tensor):
-        changes.make_watchable(tensor)
     known = vars(tensor.untyped_storage()).setdefault(_RESIDENTS, {})
     if (resident := known.get(place := _place(tensor, order))) is None:
         resident = known[place] = Resident(tensor, order, role)
     return resident
+
+
+def enrol_weights(tensors: Sequence[Tensor]) -> list[Resident]:
+    if new := [tensor for tensor in tensors if not residents(tensor)]:
+        moving.make_watchable(new)
+    return [enrol(tensor, "weight") for tensor in tensors]
+
+
+def keep_value(tensor: Tensor, array: Array, order: Sequence[int] | None = None) -> None:
+    """Makes `array` the value of a new tensor, which is filled in only if it is fetched."""
+    with _torch.no_torch_function():
+        enrol(tensor, "value", order).hold(array, is_ahead=True)
 
 
 def attach(tensor: Tensor, key: Any, record: Any) -> None:
@@ -182,12 +205,11 @@ def release(tensors: Iterable[Any]) -> None:
                 resident.release()
 
 
-def fetch_weights() -> bool:
-    """Brings every weight and optimizer state up to date, and says if any was not."""
+def fetch_all() -> None:
+    """Brings every weight and optimizer state up to date."""
     if not ahead:
-        return False
+        return
     with lock:
-        behind = [resident for _, resident in sorted(ahead.items()) if resident.role == "weight"]
-        for resident in behind:
-            resident.fetch()
-    return bool(behind)
+        for _, resident in sorted(ahead.items()):
+            if resident.role == "weight":
+                resident.fetch()

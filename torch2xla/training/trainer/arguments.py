@@ -13,7 +13,7 @@ from torch2xla._compat import _trainer
 from torch2xla.errors import OptionError, UnsupportedError, explain, user_line
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
-from torch2xla.runtime.weights.declaring import declare
+from torch2xla.runtime.weights import declare
 from torch2xla.training.errors import UntraceableOptimizer
 from torch2xla.training.rehearsal import check_optimizer, rehearse
 from torch2xla.training.step import settings_for

@@ -12,7 +12,7 @@ from torch2xla._compat import _trainer
 from torch2xla.frontend.compiler import Compiler
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import wrap_module
-from torch2xla.runtime.weights import residence
+from torch2xla.runtime import weights
 from torch2xla.training.trainer import arguments
 from torch2xla.training.trainer.callbacks import Callbacks
 from torch2xla.training.trainer.step import TrainerStep
@@ -48,7 +48,7 @@ class Trainer(_trainer.StockTrainer):
             if self._xla_step is not None and self._xla_step.is_accumulating:
                 self._xla_step = None  # the next run starts from no gradients
             self.callback_handler.resume_optimizer()
-            residence.fetch_weights()
+            weights.fetch_all()
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None
