@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import warnings
 
@@ -89,6 +90,67 @@ def test_a_homemade_optimizer():
     twins.run(batches(2))
     assert twins.run(batches(4)).xla_compiles == 0
     assert twins.optimizers[0].calls == 6
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_a_step_that_was_set_on_the_object_runs(is_scheduled):
+    def project_after_each_step(model, optimizer):
+        @functools.wraps(inner := optimizer.step)
+        def step():
+            inner()
+            model[0].weight.data.clamp_(-0.1, 0.1)
+
+        optimizer.step = step
+
+    twins = Twins(mlp(), sgd, options={"strict": False})
+    for pair in zip(twins.models, twins.optimizers, strict=True):
+        if is_scheduled:
+            optim.lr_scheduler.StepLR(pair[1], 1)
+        project_after_each_step(*pair)
+    with pytest.warns(torch2xla.FallbackWarning, match="step was replaced"):
+        twins.run(batches(2))
+
+
+def test_a_step_that_was_patched_on_the_class_runs(monkeypatch):
+    twins = Twins(mlp(), sgd)
+
+    @functools.wraps(inner := optim.SGD.step)
+    def step(self):
+        inner(self)
+        self.param_groups[0]["params"][2].data.clamp_(-0.1, 0.1)
+
+    monkeypatch.setattr(optim.SGD, "step", step)
+    twins.run(batches(2))
+
+
+class ThroughTheModel(optim.SGD):
+    """Clips, projects and averages by way of the model, and not of its parameter groups."""
+
+    def __init__(self, model):
+        super().__init__(model["student"].parameters(), 0.1)
+        self.model = model
+
+    @torch.no_grad()
+    def step(self):
+        student, teacher = self.model.values()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 0.1)
+        super().step()
+        student[1].weight.data.clamp_(-0.1, 0.1)
+        teacher[1].weight.mul_(0.5).add_(student[1].weight, alpha=0.5)
+        teacher[0].running_mean.copy_(student[0].running_mean)
+
+
+def test_a_step_that_goes_through_the_model():
+    def layers():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(32), torch.nn.Linear(32, 3))
+
+    def loss_fn(model, x, y):
+        return (model["student"](x) - model["teacher"](x)).square().mean()
+
+    teacher = layers().eval().requires_grad_(False)
+    model = torch.nn.ModuleDict({"student": layers(), "teacher": teacher})
+    Twins(model, ThroughTheModel, loss_fn).run(batches(3))
+    assert all(param.grad is None for param in model.parameters())
 
 
 @pytest.mark.parametrize("make_optimizer", [adamw, sgd])

@@ -99,3 +99,46 @@ def test_each_region_is_computed_once_more(rows, monkeypatch):
         assert ops.count("aten.gelu.default") == 4 and "torch2xla.after.default" in ops
         # The backward reads no region's last product.
         assert ops.count("aten.addmm.default") == 1 + 4 + 2
+
+
+WRITERS = {
+    "batch norm": lambda: [nn.BatchNorm1d(4), nn.ReLU(True)],
+    "used twice": lambda: [nn.BatchNorm1d(4), nn.Tanh()] * 2,
+    "spectral norm": lambda: [nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh()],
+    "instance norm": lambda: [
+        nn.Unflatten(1, (1, 4)),
+        nn.InstanceNorm1d(1, track_running_stats=True),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "reentrant"),
+    [
+        ("batch norm", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in WRITERS),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in list(WRITERS)[1:]),
+    ],
+)
+def test_a_region_that_writes_a_buffer_does_so_as_often_as_in_eager(name, reentrant):
+    def loss_fn(model, x):
+        return checkpoint(model[1], model[0](x), use_reentrant=reentrant).sin().mean()
+
+    twins = Twins(nn.Sequential(nn.Linear(4, 4), nn.Sequential(*WRITERS[name]())), sgd, loss_fn)
+    twins.run([(torch.randn(6, 4),) for _ in range(2)])
+
+
+@pytest.mark.parametrize(
+    "dropout", [nn.Dropout, pytest.param(nn.Dropout1d, marks=pytest.mark.slow)]
+)
+def test_a_region_that_writes_a_buffer_keeps_its_dropout_mask(dropout):
+    def loss_fn(model, x):
+        out = checkpoint(model, x, use_reentrant=False)
+        return out.sum(), out
+
+    model = nn.Sequential(nn.BatchNorm1d(8), dropout(), nn.Tanh())
+    step = torch2xla.train_step(model, torch.optim.SGD(model.parameters(), 1.0), loss_fn)
+    with on_xla():
+        _, out = step(torch.randn(4, 8, 2))
+    assert 0 < out.count_nonzero() < 64
+    torch.testing.assert_close(-model[0].bias.data, ((1 - out**2) * 2 * (out != 0)).sum((0, 2)))

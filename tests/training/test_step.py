@@ -231,6 +231,87 @@ def test_hooks_added_later_are_honoured(add_hook):
         twins.run(batches(2))
 
 
+def hook_the_accumulator(model):
+    model.node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+    model.node.register_prehook(lambda grads: (grads[0] * 0.5,))
+
+
+def step_a_layer_in_the_backward(model):
+    model[2].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "data", p.data - p.grad))
+
+
+def hook_a_module(model):
+    model[2].register_full_backward_hook(lambda module, grads, _: (grads[0] * 0.5,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "add_hook", [hook_the_accumulator, step_a_layer_in_the_backward, hook_a_module]
+)
+def test_other_hooks_of_the_backward_pass(add_hook):
+    twins = Twins(mlp(), lambda model: sgd(model[0]), options=LENIENT)
+    for model in twins.models:
+        add_hook(model)
+    with pytest.warns(FallbackWarning, match="hook"), counted() as grown:
+        for batch in batches(2):
+            twins.close(twins.step(*batch), twins.eager(*batch))
+    twins.assert_same_state()
+    assert grown.xla_calls > 0
+
+
+@pytest.mark.slow
+def test_a_hook_on_an_activation():
+    def loss_fn(model, x, y):
+        hidden = model[0](x)
+        hidden.register_hook(lambda grad: grad * 0.5)
+        return classify(model[2], hidden, y)
+
+    Twins(mlp(), sgd, loss_fn, LENIENT).run(batches(2))
+
+
+@pytest.mark.slow
+def test_a_loss_that_sets_a_gradient():
+    def loss_fn(model, x, y):
+        model[2].bias.grad = torch.ones(3)
+        return classify(model, x, y)
+
+    with pytest.warns(FallbackWarning, match=r"\.grad"):
+        Twins(mlp(), sgd, loss_fn, LENIENT).run(batches(2))
+
+
+@pytest.mark.parametrize("loss_fn", [classify, branching])
+@pytest.mark.parametrize("inside", [True, False])
+def test_float16_autocast_is_refused(inside, loss_fn):
+    def with_autocast(*args):
+        with torch.autocast("cpu", torch.float16):
+            return loss_fn(*args)
+
+    model = mlp()
+    optimizer = sgd(model)
+    step = torch2xla.train_step(model, optimizer, with_autocast if inside else loss_fn)
+    before = snapshot(model, optimizer)
+    for batch in batches(2):
+        with (
+            torch.autocast("cpu", torch.float16, enabled=not inside),
+            pytest.raises(torch2xla.Error, match="float16 autocast"),
+        ):
+            step(*batch)
+    assert_unchanged(model, optimizer, before)
+
+
+def test_float16_autocast_may_serve_a_teacher():
+    teacher = mlp()
+
+    def loss_fn(model, x, y):
+        with torch.no_grad(), torch.autocast("cpu", torch.float16):
+            target = teacher(x)
+        return F.mse_loss(model(x), target.float())
+
+    twins = Twins(mlp(), sgd, loss_fn)
+    twins.tolerances = {"rtol": 2e-3, "atol": 1e-3}
+    twins.run(batches(1))
+
+
 def test_gradients_reach_work_done_before_the_call():
     twins = Twins(mlp(), sgd, lambda m, h, y: classify(m[2], h, y), LENIENT)
     [(x, y)] = batches(1)
@@ -321,3 +402,11 @@ def test_a_parameter_with_no_dimensions(kind):
         loss_fn(theirs, x).backward()
         eager.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_loss_with_a_check_of_linalg():
+    def loss_fn(model, x, y):
+        logits = model(x)
+        return torch.linalg.cholesky(logits.T @ logits + torch.eye(3)).sum()
+
+    Twins(mlp(), sgd, loss_fn).run(batches(2))

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import types
 import warnings
 
 import jax
@@ -276,6 +277,72 @@ def test_a_callback_that_reads_gradients_gets_them(is_remote, tmp_path, remote):
         )
     seen = [callback(trainer, GradientReader).seen for trainer in (ours, stock)]
     torch.testing.assert_close(*seen, rtol=1e-4, atol=2e-5)
+
+
+class BetweenBatches(hf.TrainerCallback):
+    def __init__(self, edit):
+        self.edit = edit
+
+    def on_substep_end(self, args, state, control, model, **kwargs):
+        self.edit(model)
+
+
+def halve_in_place(model):
+    model.head.weight.grad.mul_(0.5)
+
+
+def halve(model):
+    model.head.weight.grad = model.head.weight.grad / 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_remote"),
+    [
+        (torch.nn.Module.zero_grad, False),
+        *(pytest.param(halve_in_place, away, marks=slow) for away in (False, True)),
+        *(pytest.param(halve, away, marks=slow) for away in (False, True)),
+        pytest.param(lambda model: model.head.zero_grad(set_to_none=False), True, marks=slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*gradients were put in")
+def test_a_callback_may_edit_accumulated_gradients(edit, is_remote, tmp_path, remote):  # noqa: F811
+    ours, stock, _ = train_both(
+        Tagger(),
+        tmp_path,
+        texts(12, 8),
+        {"strict": edit is not halve, "device": remote if is_remote else None},
+        lambda: {"callbacks": [BetweenBatches(edit)]},
+        gradient_accumulation_steps=3,
+    )
+    assert_same_weights(ours, stock)
+
+
+@slow
+@pytest.mark.parametrize("name", ["training_step", "backward", "step"])
+def test_a_method_that_was_set_on_an_object(name, tmp_path):
+    def trained(kind, model):
+        given = {"optimizers": (torch.optim.SGD(model.parameters(), 0.1), None)}
+        trainer = build(kind, model, tmp_path, data, {"strict": False}, given)
+        owners = {"backward": trainer.accelerator, "step": trainer.optimizer}
+        owner = owners.get(name, trainer)
+        inner = getattr(owner, name)
+
+        def method(_, *args, **kwargs):
+            if name == "step":
+                halve(model)
+            result = inner(*args, **kwargs)
+            halve(model)
+            return result
+
+        setattr(owner, name, types.MethodType(method, owner))
+        trainer.train()
+        return trainer
+
+    model, data = Tagger(), texts(8, 8)
+    stock = trained(hf.Trainer, copy.deepcopy(model))
+    with on_xla(), pytest.warns(torch2xla.FallbackWarning, match=name):
+        ours = trained(torch2xla.Trainer, model)
+    assert_same_weights(ours, stock)
 
 
 @slow

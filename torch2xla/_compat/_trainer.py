@@ -9,8 +9,11 @@ from torch import Tensor
 
 # Early releases of transformers 5 work the norm out inside their training loop.
 HAS_GRAD_NORM_METHOD = hasattr(transformers.Trainer, "_get_grad_norm")
-# The methods in which the stock Trainer has gradients in `.grad`.
-SEE_GRADIENTS = ("training_step", "_clip_grad_norm", "_get_grad_norm")
+# The methods that a compiled step stands in for, or in which the stock loop has gradients.
+SEE_GRADIENTS = (
+    *("training_step", "_clip_grad_norm", "_get_grad_norm", "_prepare_context_parallel_inputs"),
+    *("_inner_training_loop", "_run_epoch"),
+)
 
 
 class StockTrainer(transformers.Trainer):

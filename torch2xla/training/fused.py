@@ -30,6 +30,8 @@ from torch2xla.training.recipe import Play, Recipe
 from torch2xla.training.rehearsal import Update, rehearse
 from torch2xla.waiting import waiting
 
+_HOOKED = "a parameter has a gradient hook"
+
 
 class FusedStep:
     def __init__(self, progress: Progress, options: Options, residency: Residency | None) -> None:
@@ -49,7 +51,7 @@ class FusedStep:
         is_last = progress.is_last
         trained = [key for key in params if key in reached or (is_last and key in progress.pending)]
         totals = {key: progress.total(params[key]) for key in trained if progress.accumulate > 1}
-        updates = rehearse(optimizer, set(trained)) if is_last else []
+        updates = rehearse(optimizer, set(trained), loss_inputs) if is_last else []
         inputs = [[update.inputs(optimizer, unit) for unit in update.units] for update in updates]
         if self._residency is not None:
             state = [(total, params[key]) for key, total in totals.items()]
@@ -70,6 +72,12 @@ class FusedStep:
             *(_signature(update, order) for update in updates),
         )
         if (graph := self.graphs.get(key)) is None:
+            if any(
+                training.has_accumulator_hooks(params[k])
+                for k in reached
+                if params[k].requires_grad
+            ):
+                raise CannotFuse(_HOOKED)
             with waiting(f"tracing {type(optimizer).__name__}"):
                 placement = self._residency.placement if self._residency else None
                 pairs = zip(updates, inputs, strict=True)
@@ -117,11 +125,10 @@ def _reached(loss: LossGraph, inputs: Sequence[Any], params: dict[int, Tensor]) 
         tensor = inputs[position]
         if not tensor.is_leaf:
             raise CannotFuse("an input has an autograd history from outside loss_fn")
-        if id(tensor) not in params:
-            continue
         if training.has_gradient_hooks(tensor):
-            raise CannotFuse("a parameter has a gradient hook")
-        reached.add(id(tensor))
+            raise CannotFuse(_HOOKED)
+        if id(tensor) in params:
+            reached.add(id(tensor))
     check_trains_something(reached)
     return reached
 

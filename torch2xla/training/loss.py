@@ -16,21 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.overrides import TorchFunctionMode
 
-from torch2xla._compat._torch import training
+from torch2xla._compat._torch import aot, pytree, training
 from torch2xla.backend import compile_dynamo_graph
 from torch2xla.cache.traces import TraceCache
-from torch2xla.errors import Error, explain, user_line
+from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
+from torch2xla.graph.capture import stack_trace
 from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
+from torch2xla.tracing.blocks import example
 from torch2xla.tracing.functional import Seeds, trace_joint
 from torch2xla.tracing.recomputing import recompute_checkpointed
+from torch2xla.tracing.rerunning import rerun_regions
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
+
+_EMBEDDINGS = (nn.functional.embedding, nn.functional.embedding_bag)
 
 
 class BadLoss(Error, ValueError):
@@ -51,19 +57,24 @@ Runner = Callable[[LossGraph, Sequence[Any]], Sequence[Any]]
 current_runner: ContextVar[Runner] = ContextVar("current_runner")
 
 
-def whole_loss(settings: Settings) -> Callable[..., Any]:
+def whole_loss(settings: Settings, with_autograd: bool) -> Callable[..., Any]:
     """A function of `(loss_fn, model, args, kwargs)` whose one graph goes to `current_runner`.
 
-    The settings must have fullgraph=True.
+    The settings must have fullgraph=True. `with_autograd` is for a loss that takes gradients
+    itself. It would slow the tracing of any other.
     """
-    return Entry(_call_marked, settings, _backend, training.loss_tracing)
+    template = _call_with_autograd if with_autograd else _call_marked
+    return Entry(template, settings, _backend, partial(training.loss_tracing, with_autograd))
 
 
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
     """The same function on the ordinary backend, which leaves the backward pass to autograd."""
-    return Entry(
-        _call, settings, partial(compile_dynamo_graph, contract=Contract(always_compiles=True))
-    )
+
+    def backend(module: fx.GraphModule, *others: Any) -> Callable[..., Any]:
+        _refuse_float16_autocast(_nodes_of(module))
+        return compile_dynamo_graph(module, *others, contract=Contract(always_compiles=True))
+
+    return Entry(_call, settings, backend)
 
 
 def loss_of(result: Any) -> Any:
@@ -97,10 +108,31 @@ def _call(loss_fn: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> An
 
 def _call_marked(loss_fn: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     result = loss_fn(model, *args, **kwargs)
+    training.break_if_gradients_were_set()
     loss = loss_of(result)
     if not isinstance(loss, Tensor):
         return result
     return _mark_loss(loss) if loss is result else (_mark_loss(loss), result[1])
+
+
+def _call_with_autograd(loss_fn: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    with _TracedLeaves():
+        return _call_marked(loss_fn, model, args, kwargs)
+
+
+class _TracedLeaves(TorchFunctionMode):
+    """Lets Dynamo trace a tensor's coming to require a gradient, which holds within the step."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.requires_grad_:
+            is_wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            # A parameter's flag has to outlast the step.
+            if is_wanted and not args[0].requires_grad and not isinstance(args[0], nn.Parameter):
+                return training.require_grad_in_graph(args[0])
+        elif kwargs.get("requires_grad"):
+            return training.require_grad_in_graph(func(*args, **{**kwargs, "requires_grad": False}))
+        return func(*args, **kwargs)
 
 
 @torch.compiler.allow_in_graph
@@ -113,18 +145,34 @@ def _backend(
 ) -> Callable[..., Any]:
     marks = module.graph.find_nodes(op="call_function", target=_mark_loss)
     check_loss(marks[0].meta["example_value"] if marks else None)
+    nodes = _nodes_of(module)
+    _refuse_float16_autocast(nodes)
     for value in examples:
         if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
             raise CannotFuse(f"it reads a {type(value).__name__}, which is a tensor subclass")
-    if any(map(_has_sparse_gradient, module.graph.nodes)):
+    if any(_argument(node, "sparse") for node in nodes if node.target in _EMBEDDINGS):
         raise CannotFuse("an embedding has sparse gradients")
+    inner = [node for node in nodes if node.target is torch.autograd.grad]
+    is_second_order = any(_argument(node, "create_graph") for node in inner)
+    # Dynamo traces such a backward with gradients off, so its own derivative would be zero.
+    if aot.function_inlined_under_grad(module) or (
+        is_second_order and any(map(training.is_function_call, nodes))
+    ):
+        raise CannotFuse("it differentiates the backward of an autograd.Function")
     keep_ops_whole(module, options)
+    rerun_regions(module, every=bool(inner))
     fake_mode, fakes = training.backend_fakes(examples)
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
         position = outputs(module.graph).index(marks[0])
         trace = partial(_differentiate, module, position, fake_mode)
-        cache.store(graph := with_blocks_traced_once(module, trace, fakes))
+        try:
+            graph = with_blocks_traced_once(module, trace, fakes)
+        except (Error, *aot.FOR_DYNAMO):
+            raise
+        except Exception as error:
+            raise CannotFuse(f"torch could not trace it ({summary(error)})") from error
+        cache.store(graph)
     return lambda *inputs: current_runner.get()(graph, inputs)
 
 
@@ -147,11 +195,28 @@ def _differentiate(
         return LossGraph(joint.captured(), tuple(joint.differentiated))
 
 
-def _has_sparse_gradient(node: fx.Node) -> bool:
-    if node.target not in (nn.functional.embedding, nn.functional.embedding_bag):
-        return False
-    return (
-        inspect.signature(node.target)
-        .bind(*node.args, **node.kwargs)
-        .arguments.get("sparse", False)
-    )
+def _nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def _argument(node: fx.Node, name: str) -> Any:
+    signature = inspect.signature(node.target)  # type: ignore[arg-type]
+    return signature.bind(*node.args, **node.kwargs).arguments.get(name)
+
+
+def _refuse_float16_autocast(nodes: Sequence[fx.Node]) -> None:
+    """Dynamo guards on the autocast around a graph, so no later call can escape this."""
+    is_inside = any(map(training.enters_float16_autocast, nodes))
+    for node in nodes:
+        for value in pytree.tree_leaves(example(node)) if node.op != "placeholder" else ():
+            if isinstance(value, Tensor) and value.requires_grad and value.dtype == torch.float16:
+                device = value.device.type
+                is_on = torch.is_autocast_enabled(device)
+                if is_inside or (is_on and torch.get_autocast_dtype(device) == torch.float16):
+                    cause = (
+                        "train_step cannot train under float16 autocast: "
+                        "it does not scale the loss, so small gradients would become zero."
+                    )
+                    remedy = "Use bfloat16, or a GradScaler in a loop around torch2xla.wrap(model)."
+                    raise UnsupportedError(explain(cause, user_line(stack_trace(node)), remedy))

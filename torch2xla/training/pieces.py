@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch2xla._compat import _torch
-from torch2xla._compat._torch import pytree
+from torch2xla._compat._torch import pytree, training
 from torch2xla.runtime import weights
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
@@ -33,7 +33,7 @@ def step_in_pieces(forward: Callable[[], Any], model: torch.nn.Module, progress:
                 for buffer, before in buffers:
                     buffer.copy_(before)
             raise
-        with torch.no_grad(), _torch.no_autocast(), Commit() as commit:
+        with _torch.no_autocast(), Commit() as commit:
             commit.begin()
             _update(params, progress)
     finally:
@@ -47,8 +47,23 @@ def _backward(loss: Any, progress: Progress) -> None:
     params = [param for param in progress.parameters().values() if param.requires_grad]
     check_trains_something(params)
     with _torch.no_autocast():
-        (loss / progress.divisor).backward(inputs=params)
+        (loss / progress.divisor).backward(inputs=None if _needs_all(loss, params) else params)
     check_trains_something([param for param in params if param.grad is not None])
+
+
+def _needs_all(loss: Tensor, params: list[Tensor]) -> bool:
+    """Whether a backward pass to these alone would skip a hook, or fail a reentrant checkpoint."""
+    ours, seen, pending = set(map(id, params)), {None}, list[Any]([loss.grad_fn])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in ours and training.has_gradient_hooks(leaf):
+                return True
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _update(params: dict[int, Tensor], progress: Progress) -> None:

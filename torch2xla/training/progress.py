@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -51,7 +52,10 @@ class Progress:
 
 
 class DirectedProgress(Progress):
-    """For a caller that scales each loss itself, and says which call is to update the weights."""
+    """For a caller that scales each loss itself, and says which call is to update the weights.
+
+    Between calls each accumulated gradient is in `.grad`, where the caller may edit or drop it.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, accumulate: int, max_grad_norm: float | None
@@ -62,3 +66,31 @@ class DirectedProgress(Progress):
     @property
     def is_last(self) -> bool:
         return self.updates_next
+
+    @contextmanager
+    def totals_out_of_grad(self) -> Iterator[None]:
+        """For a call. XLA writes in place only to a tensor that nothing else holds."""
+        for param in self._totals:
+            param.grad = None
+        try:
+            yield
+        finally:
+            for param, total in self._totals.items():
+                if id(param) in self.pending:
+                    param.grad = total
+
+    def follow_grad(self) -> bool:
+        """Forgets each total that has left `.grad`. False if another tensor is there."""
+        is_ours = True
+        for key, param in self.parameters().items():
+            grad = param.grad
+            if key in self.pending and grad is not self._totals[param]:
+                self.pending.remove(key)
+                del self._totals[param]
+            is_ours &= grad is None or key in self.pending
+        return is_ours
+
+    def give_up_totals(self) -> list[Tensor]:
+        """They stay in `.grad`."""
+        totals, self._totals, self.pending = list(self._totals.values()), {}, set()
+        return totals

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,12 +108,14 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
         raise UntraceableOptimizer.because(optimizer, "it has differentiable=True")
 
 
-def rehearse(optimizer: optim.Optimizer, with_gradient: Container[int]) -> list[Update]:
+def rehearse(
+    optimizer: optim.Optimizer, with_gradient: Container[int], loss_inputs: Sequence[Any] = ()
+) -> list[Update]:
     """The updates for the parameters whose ids are given."""
     groups, states = optimizer.param_groups, _states_with_counters_here(optimizer)
-    if type(optimizer) not in _ELEMENTWISE:
+    if type(optimizer) not in _ELEMENTWISE or not training.has_torchs_step(optimizer):
         whole = [(group, group["params"]) for group in groups]
-        return [_rehearse(optimizer, states, whole, with_gradient, None)]
+        return [_rehearse(optimizer, states, whole, with_gradient, None, loss_inputs)]
     updates = []
     for group in groups:
         kinds = defaultdict(list)
@@ -153,12 +156,14 @@ def _rehearse(
     groups: list[tuple[Group, list[Tensor]]],
     with_gradient: Container[int],
     units: list[list[Tensor]] | None,
+    loss_inputs: Sequence[Any] = (),
 ) -> Update:
     params = [param for _, members in groups for param in members]
     double, standins = _double_of(optimizer, states, groups, with_gradient)
     recorder = Recorder(merge_numbers=units is None)
     try:
-        with recorder:
+        lent = () if units else zip(params, standins, strict=True)
+        with _standing_in(recorder, lent, loss_inputs), recorder:
             training.bare_step(optimizer)(double)
         outputs: list[Standin] = []
         after = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
@@ -173,6 +178,26 @@ def _rehearse(
     beside = any(group.get("fused") or group.get("capturable") for group, _ in groups)
     tape = recorder.tape(outputs)
     return Update(tape, recorder.sources, recorder.numbers, units or [params], after, edits, beside)
+
+
+@contextmanager
+def _standing_in(
+    recorder: Recorder, pairs: Iterable[tuple[Tensor, Standin]], loss_inputs: Sequence[Any]
+) -> Iterator[None]:
+    """A step may go through the model, and must find the gradients and this step's values there."""
+    before = []
+    try:
+        for param, standin in pairs:
+            recorder.take_over(param, standin)
+            before.append((param, param.grad))
+            param.grad = standin.grad
+        for value in loss_inputs:
+            if isinstance(value, Tensor):
+                recorder.take_over(value)
+        yield
+    finally:
+        for param, grad in before:
+            param.grad = grad
 
 
 def _double_of(

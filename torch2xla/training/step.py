@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from torch2xla._compat._torch import training
-from torch2xla.errors import FallbackWarning, OptionError, UnsupportedError, explain, user_line
+from torch2xla.errors import (
+    Error,
+    FallbackWarning,
+    OptionError,
+    UnsupportedError,
+    explain,
+    user_line,
+)
 from torch2xla.frontend.settings import Settings
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
@@ -74,6 +82,10 @@ def _require(name: str, value: Any, ok: bool, expected: str) -> None:
         raise OptionError(explain(cause, user_line(), f"Pass {expected}."))
 
 
+class _NotOneGraph(CannotFuse):
+    """Tracing the loss failed."""
+
+
 class TrainStep:
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any], progress: Progress, settings: Settings
@@ -87,10 +99,11 @@ class TrainStep:
         self._spans_processes = placement is not None and placement.spans_processes
         whole = replace(settings, fullgraph=True)
         self._fused = FusedStep(progress, whole.options, self._residency)
-        self._whole_loss = whole_loss(whole)
+        self._whole_loss = whole_loss(whole, with_autograd=False)
+        self._with_autograd = whole_loss(whole, with_autograd=True)
         self._embedding_hooks = EmbeddingHooks(model)
         self._loss_in_pieces = loss_in_pieces(settings)
-        # Why Dynamo cannot make one graph of the loss. Finding that out again would be slow.
+        # Why the loss cannot be traced as one graph. Finding that out again would be slow.
         self._graph_break: str | None = None
         self._reported: set[str] = set()
         self._lock = threading.RLock()
@@ -110,10 +123,8 @@ class TrainStep:
             if reason is None:
                 try:
                     return self._call_fused(call)
-                except (CannotFuse, ReshapedInput) as error:
-                    reason = str(error)
-                except training.GRAPH_BREAKS as error:
-                    reason, is_graph_break = _describe_break(error), True
+                except CannotFuse as error:
+                    reason, is_graph_break = str(error), isinstance(error, _NotOneGraph)
             self._check_may_split(reason)
             # If the loss itself raises, it does so here, and the next call may well be whole.
             result = step_in_pieces(
@@ -137,6 +148,8 @@ class TrainStep:
             return "DistributedDataParallel exchanges gradients in PyTorch"
         if not all(map(is_own_hook, training.step_hooks(self._progress.optimizer))):
             return "the optimizer has step hooks"
+        if name := training.replaced_method(self._progress.optimizer):
+            return f"the optimizer's {name} was replaced on the object"
         return None
 
     def _call_fused(self, call: tuple[Any, ...]) -> Any:
@@ -152,10 +165,29 @@ class TrainStep:
             # Ctrl-C waits for the optimizer's counts too.
             with Commit(), self._embedding_hooks.untraced():
                 result = self._whole_loss(*call)
+        except (training.DynamoError, *training.GRAPH_BREAKS) as error:
+            if ran or not self._may_trace_again(error):
+                raise
+            self._whole_loss = self._with_autograd
+            return self._call_fused(call)
         finally:
             current_runner.reset(token)
         # Dynamo was switched off, or found no tensor work to do.
         return result if ran else step_in_pieces(lambda: result, self._model, self._progress)
+
+    def _may_trace_again(self, error: Exception) -> bool:
+        """After tracing failed. False if the error is for the user."""
+        if isinstance(error, (CannotFuse, ReshapedInput)):
+            raise _NotOneGraph(str(error)) from error
+        if isinstance(error, Error):
+            return False
+        # In the second try, even a backward pass that eager can take may fail on fake tensors.
+        if self._whole_loss is not self._with_autograd:
+            if not isinstance(error, training.GRAPH_BREAKS):
+                return False
+            if re.search("autograd.grad|requires_grad", str(error)):
+                return True
+        raise _NotOneGraph(_describe_break(error)) from error
 
     def _warn(self, reason: str) -> None:
         if reason not in self._reported:

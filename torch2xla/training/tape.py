@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch2xla._compat._torch import pytree, training
+from torch2xla._compat._torch import pytree, storage_id, training
 
 aten = torch.ops.aten
 
@@ -115,14 +115,18 @@ class Recorder(training.TorchDispatchMode):
         super().__init__()
         self.sources: list[Source] = []
         self.numbers: list[float] = []
-        # Real tensors whose values the recording changes, by their storage.
-        self._taken_over: dict[int, tuple[Tensor, Standin]] = {}
+        # Real tensors whose values the step changes, by their storage. Stand-ins are made at need.
+        self._taken_over: dict[int, list[Any]] = {}
         self._calls: list[Any] = []
         self._results = 0
         self._slots: dict[Any, int] | None = {} if merge_numbers else None
 
     def tape(self, outputs: Sequence[Standin]) -> Tape:
         return Tape(tuple(self._calls), tuple(map(self.ref, outputs)))
+
+    def take_over(self, tensor: Tensor, standin: Standin | None = None) -> None:
+        """Ops on its memory are recorded from now on."""
+        self._taken_over.setdefault(storage_id(tensor), [tensor, standin])
 
     def ref(self, standin: Standin) -> Ref:
         if standin.ref is None:
@@ -141,8 +145,7 @@ class Recorder(training.TorchDispatchMode):
         for target in targets:
             for tensor in target if isinstance(target, list) else [target]:
                 if not isinstance(tensor, Standin):
-                    standin = Standin(Geometry.of(tensor), Source("tensor", detail=tensor))
-                    self._taken_over.setdefault(_memory_of(tensor), (tensor, standin))
+                    self.take_over(tensor)
         self._calls.append((op, *_map_call(lambda value: self._record(op, value), args, kwargs)))
         if targets:
             return (*targets, None)[0 if training.result_count(op) else -1]
@@ -163,10 +166,13 @@ class Recorder(training.TorchDispatchMode):
         if isinstance(value, Standin):
             return self.ref(value)
         if isinstance(value, Tensor):
-            if (found := self._taken_over.get(_memory_of(value))) is None:
+            if (found := self._taken_over.get(storage_id(value))) is None:
                 return self.ref(Standin(Geometry.of(value), Source("tensor", detail=value.clone())))
-            if found[0] is not value:
-                raise CannotRecord("it writes through a view of a tensor of its own")
+            layout, whole = Geometry.of(value), found[0]
+            if (layout, value.storage_offset()) != (Geometry.of(whole), whole.storage_offset()):
+                raise CannotRecord("it uses a view of a tensor that the step changes")
+            if found[1] is None:
+                found[1] = Standin(layout, Source("tensor", detail=whole))
             return self.ref(found[1])
         if not isinstance(value, float):
             return value
@@ -179,7 +185,7 @@ class Recorder(training.TorchDispatchMode):
 
     def _reads_taken_over(self, args: Any, kwargs: Any) -> bool:
         tensors = (v for v in pytree.tree_leaves((args, kwargs)) if isinstance(v, Tensor))
-        return any(_memory_of(tensor) in self._taken_over for tensor in tensors)
+        return any(storage_id(tensor) in self._taken_over for tensor in tensors)
 
     def _standins(self, layouts: Any) -> Any:
         if not isinstance(layouts, Geometry):
@@ -188,10 +194,6 @@ class Recorder(training.TorchDispatchMode):
         standin.ref = Ref("result", self._results)
         self._results += 1
         return standin
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _map_call(fn: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, exc
+from torch._dynamo.comptime import comptime
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._guards import TracingContext
 from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
+from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +28,7 @@ from torch2xla._compat._torch import IS_BEFORE_2_14
 __all__ = ["TorchDispatchMode", "from_fun", "to_fun"]
 
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit)
+DynamoError = exc.TorchDynamoException
 
 no_torch_function_override = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
@@ -57,17 +60,62 @@ def one_time_logging_skipped() -> Any:
 
 
 @contextmanager
-def loss_tracing() -> Iterator[None]:
+def loss_tracing(with_autograd: bool) -> Iterator[None]:
     """A checkpointed layer may set Python state, as transformers' do. That then happens once."""
     with (
         one_time_logging_skipped(),
-        config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+        config.patch(
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True, trace_autograd_ops=with_autograd
+        ),
         warnings.catch_warnings(),
     ):
         # The Trainer's loss asks which packages are installed, and no user can act on this.
         cached = r"(?s)Dynamo detected a call to a `functools.lru_cache`.*[/\\]transformers[/\\]"
         warnings.filterwarnings("ignore", cached)
         yield
+
+
+def break_if_gradients_were_set() -> None:
+    """In code that Dynamo traces. It would store `.grad` only once the graph has run."""
+    comptime(_break_if_gradients_were_set)
+
+
+def _break_if_gradients_were_set(context: Any) -> None:
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    if any(
+        v.is_tensor() and v.source and "grad" in names
+        for v, names in effects.store_attr_mutations.items()
+    ):
+        raise exc.Unsupported("it sets .grad, or calls backward()")
+
+
+def require_grad_in_graph(tensor: Tensor) -> Tensor:
+    """In code that Dynamo traces: `requires_grad_()`, which it refuses for most tensors."""
+    _require_grad(tensor)
+    comptime(_note_requires_grad)
+    return tensor
+
+
+@torch.compiler.allow_in_graph
+def _require_grad(tensor: Tensor) -> Tensor:
+    return tensor.requires_grad_()
+
+
+def _note_requires_grad(context: Any) -> None:
+    variable = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    variable.realize().requires_grad = True
+
+
+def is_function_call(node: fx.Node) -> bool:
+    """Whether this node of a Dynamo graph applies an autograd.Function."""
+    return node.target is torch.ops.higher_order.autograd_function_apply
+
+
+def enters_float16_autocast(node: fx.Node) -> bool:
+    if node.target is not torch.amp.autocast_mode._enter_autocast:
+        return False
+    device, dtype, enabled, *_ = node.args
+    return bool(enabled) and (dtype or torch.get_autocast_dtype(str(device))) == torch.float16
 
 
 class _Unlogged(dict[str, None]):
@@ -141,7 +189,38 @@ def result_count(op: Any) -> int:
 
 def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     """The optimizer's `step` function, without the layer that profiles it and runs hooks."""
-    return inspect.unwrap(type(optimizer).step, stop=lambda fn: not hasattr(fn, "hooked"))
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOK_RUNNER else step
+
+
+_HOOK_RUNNER = torch.optim.Optimizer.profile_hook_step(len).__code__
+
+
+def module_of(function: Any) -> str:
+    """Where its code was written. `functools.wraps` would disguise `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def has_torchs_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether no layer of its class's `step` is the user's."""
+    innermost = inspect.unwrap(type(optimizer).step, stop=_is_foreign)
+    return not _is_foreign(innermost)
+
+
+def _is_foreign(function: Any) -> bool:
+    return not module_of(function).startswith("torch.")
+
+
+def replaced_method(optimizer: Any) -> str | None:
+    """One that was set on the object. A scheduler's `step` only notes that it was called."""
+    kind = type(optimizer)
+    for name, value in vars(optimizer).items():
+        if callable(value) and callable(stock := getattr(kind, name, None)):
+            is_schedulers = module_of(value) == lr_scheduler.__name__ and value.__wrapped__ is stock
+            is_put_back = getattr(value, "__func__", None) is stock and value.__self__ is optimizer
+            if not (is_schedulers or is_put_back):
+                return name
+    return None
 
 
 def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
@@ -166,6 +245,14 @@ def is_input_grads_hook(hook: Any) -> bool:
 
 def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_accumulator_hooks(tensor: Tensor) -> bool:
+    """Those on its node in autograd's graph, which only registering another can show. Slow."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
 def note_step_taken(optimizer: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from torch2xla._compat import _trainer
+from torch2xla._compat._torch import training
 from torch2xla.errors import OptionError, UnsupportedError, explain, user_line
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
@@ -120,14 +121,15 @@ def _check_optimizer_arguments(trainer: Any) -> None:
 
 
 def check_traceable(argument: str, optimizer: Any) -> None:
-    """Changes nothing: the optimizer's step runs on stand-ins."""
+    """Changes nothing. The user's own step() could, so it first runs when a step is due."""
     subject, remedy = f"the optimizer from {argument}", f"Use SGD or AdamW. {_USE_THE_STOCK}"
-    if hasattr(optimizer, "eval"):
+    if hasattr(optimizer, "eval") or hasattr(optimizer, "train"):
         _refuse(subject, "it swaps the weights between train() and eval()", remedy)
     try:
         check_optimizer(optimizer)
         params = (param for group in optimizer.param_groups for param in group["params"])
-        rehearse(optimizer, {id(param) for param in params if param.requires_grad})
+        if training.has_torchs_step(optimizer):
+            rehearse(optimizer, {id(param) for param in params if param.requires_grad})
     except UntraceableOptimizer as error:
         _refuse(subject, str(error).partition("\n")[0].rstrip("."), remedy)
 

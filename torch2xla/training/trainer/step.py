@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch2xla.frontend.settings import Settings
+from torch2xla.runtime import weights
 from torch2xla.training.progress import DirectedProgress
 from torch2xla.training.step import TrainStep
 
@@ -30,30 +31,24 @@ class TrainerStep(TrainStep):
         self.recipe = (model, optimizer, accumulate, max_grad_norm)
         if self._residency is not None:
             self._residency.trusts_batches = True
-        self._stock_is_accumulating = False
-
-    @property
-    def is_accumulating(self) -> bool:
-        return self._stock_is_accumulating or bool(self._progress.pending)
 
     def take(self, updates: bool, *args: Any) -> Tensor:
         """Takes the arguments of `_share_of_loss`, after the model."""
         self._progress.updates_next = updates
-        return self(*args)
+        with self._progress.totals_out_of_grad():
+            return self(*args)
 
-    def leaves_to_stock(self, reason: str | None, updates: bool) -> bool:
-        """Whether this batch's gradients have to go to `.grad`, for the stock loop to finish.
-
-        All batches of one update go the same way, since each way keeps its own sums.
-        """
-        if self.is_accumulating:
-            to_stock = self._stock_is_accumulating
-        elif to_stock := bool(reason := reason or self._uneven_clipping()):
-            assert reason is not None
-            self._check_may_split(reason)
-            self._warn(reason)
-        self._stock_is_accumulating = to_stock and not updates
-        return to_stock
+    def leaves_to_stock(self, reason: str | None) -> bool:
+        """Whether this batch's gradients have to go to `.grad`, for the stock loop to finish."""
+        is_ours = self._progress.follow_grad()
+        reason = reason or self._uneven_clipping()
+        if reason is None and is_ours:
+            return False
+        reason = reason or "gradients were put in .grad between batches"
+        self._check_may_split(reason)
+        self._warn(reason)
+        weights.fetch(*self._progress.give_up_totals())
+        return True
 
     def _uneven_clipping(self) -> str | None:
         """The Trainer clips and clears the model's gradients, and a step the optimizer's."""

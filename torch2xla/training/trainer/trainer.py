@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch2xla._compat import _trainer
+from torch2xla._compat._torch import training
 from torch2xla.frontend.compiler import Compiler
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import wrap_module
@@ -16,6 +18,8 @@ from torch2xla.runtime import weights
 from torch2xla.training.trainer import arguments
 from torch2xla.training.trainer.callbacks import Callbacks
 from torch2xla.training.trainer.step import TrainerStep
+
+_STOCK = ("transformers.", "accelerate.", "torch2xla.")
 
 
 class Trainer(_trainer.StockTrainer):
@@ -45,8 +49,6 @@ class Trainer(_trainer.StockTrainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            if self._xla_step is not None and self._xla_step.is_accumulating:
-                self._xla_step = None  # the next run starts from no gradients
             self.callback_handler.resume_optimizer()
             weights.fetch_all()
 
@@ -57,7 +59,7 @@ class Trainer(_trainer.StockTrainer):
         step = self._step_for(model)
         callbacks.has_updated, self._known_grad_norm = False, None
         updates = self.accelerator.sync_gradients
-        if step.leaves_to_stock(self._overridden() or callbacks.reason_for_gradients(), updates):
+        if step.leaves_to_stock(self._overridden() or callbacks.reason_for_gradients()):
             return super().training_step(self._wrapped(model), inputs, num_items_in_batch)
         model.train()
         inputs = _trainer.prepare_inputs(self, inputs)
@@ -77,10 +79,18 @@ class Trainer(_trainer.StockTrainer):
 
     def _overridden(self) -> str | None:
         """A subclass that edits `.grad`, or takes two backward passes, would be silently wrong."""
-        for kind in type(self).__mro__:
-            for name in _trainer.SEE_GRADIENTS:
-                if name in vars(kind) and kind not in Trainer.__mro__:
+        watched = [
+            (self, _trainer.SEE_GRADIENTS),
+            (self.accelerator, ("backward", "clip_grad_norm_")),
+        ]
+        for owner, names in watched:
+            for holder, name in itertools.product((owner, *type(owner).__mro__), names):
+                method = vars(holder).get(name)
+                if method is not None and not training.module_of(method).startswith(_STOCK):
+                    kind = holder if isinstance(holder, type) else type(holder)
                     return f"{kind.__name__}.{name} may use the gradients"
+        if name := training.replaced_method(self.optimizer):
+            return f"the optimizer's {name} was replaced on the object"
         return None
 
     def _divisor(self, num_items_in_batch: Tensor | int | None) -> int:
