@@ -3,6 +3,7 @@ import functools
 import math
 import warnings
 
+import jax
 import pytest
 import torch
 from torch import optim
@@ -140,7 +141,8 @@ class ThroughTheModel(optim.SGD):
         teacher[0].running_mean.copy_(student[0].running_mean)
 
 
-def test_a_step_that_goes_through_the_model():
+@pytest.mark.parametrize("device", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_step_that_goes_through_the_model(device):
     def layers():
         return torch.nn.Sequential(torch.nn.BatchNorm1d(32), torch.nn.Linear(32, 3))
 
@@ -149,7 +151,7 @@ def test_a_step_that_goes_through_the_model():
 
     teacher = layers().eval().requires_grad_(False)
     model = torch.nn.ModuleDict({"student": layers(), "teacher": teacher})
-    Twins(model, ThroughTheModel, loss_fn).run(batches(3))
+    Twins(model, ThroughTheModel, loss_fn, {"device": jax.devices("cpu")[device]}).run(batches(3))
     assert all(param.grad is None for param in model.parameters())
 
 
