@@ -1,6 +1,7 @@
 """The disk cache: what it skips, what its key covers, and that it never breaks a call."""
 
 import errno
+import functools
 import json
 import os
 import runpy
@@ -10,9 +11,12 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import jax
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
@@ -20,7 +24,9 @@ import torch2xla
 from tests.helpers import compile_strict, on_xla
 from torch2xla.cache import folder as cache
 from torch2xla.cache import key
+from torch2xla.cache.programs import ProgramCache
 from torch2xla.converters import TABLE
+from torch2xla.options import Options
 from torch2xla.tracing import aot
 
 
@@ -43,6 +49,7 @@ def run(folder, fn=sine, *args, **options):
 
 
 MISS, HIT = (1, 0), (0, 1)
+BFLOAT16 = [{"device_type": "cpu", "dtype": torch.bfloat16}]
 
 
 def entries(folder):
@@ -164,6 +171,74 @@ def test_the_key_covers_options_versions_and_flags(folder, monkeypatch):
     monkeypatch.setattr(key.jaxlib, "__version__", "0.0")
     monkeypatch.setattr(key, "_installation", key._installation.__wrapped__)
     assert [run(folder), run(folder)] == [MISS, HIT]
+
+
+def test_the_key_covers_the_settings_of_jax_and_libtpu(folder, monkeypatch):
+    assert run(folder) == MISS
+    with jax.enable_x64(True), jax.log_compiles(False), jax.default_matmul_precision("bfloat16"):
+        assert run(folder) == HIT
+    with jax._src.config.optimization_level("O1"):
+        assert run(folder) == MISS
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_spmd_rng_bit_generator_unsafe=true")
+    assert run(folder) == MISS
+
+
+def test_the_key_covers_cudnn(monkeypatch):
+    card, settings = mock.Mock(platform="gpu"), []
+    for version in (90100, 90200):
+        library = SimpleNamespace(cudnn_get_version=lambda version=version: version)
+        monkeypatch.setattr(jax._src.lib, "cuda_versions", library)
+        settings.append(ProgramCache(Options(), [card])._setting)
+    assert settings[0] != settings[1]
+
+
+def test_the_key_covers_the_backwards_autocast(folder):
+    def fn(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    x, gradients = torch.randn(4, 4, requires_grad=True), []
+    for cache_dir, mode in [(folder, "off"), (folder, BFLOAT16), (False, BFLOAT16)]:
+        torch.compiler.reset()
+        with torch._functorch.config.patch(backward_pass_autocast=mode), on_xla():
+            gradients += torch.autograd.grad(compile_strict(fn, cache_dir=cache_dir)(x).sum(), x)
+    assert torch.equal(*gradients[1:]) and not torch.equal(*gradients[:2])
+
+
+def scaled(function, factor):
+    return functools.wraps(function)(lambda x, *args, **kw: function(x * factor, *args, **kw))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replace"),
+    [
+        (F, "scaled_dot_product_attention", scaled),
+        (F, "_in_projection_packed", scaled),
+        (torch.Tensor, "contiguous", scaled),
+        (F, "linear", lambda f, factor: functools.partial(scaled(f, factor))),
+    ],
+)
+def test_the_key_covers_what_torchs_functions_call(folder, monkeypatch, owner, name, replace):
+    attention, stock = nn.MultiheadAttention(4, 2), getattr(owner, name)
+
+    def fn(x):
+        return attention(x, x, x, need_weights=False)[0]
+
+    with torch.no_grad():
+        x = torch.randn(3, 4)
+        run(folder, fn, x)
+        for factor in (2, 3):
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, name, replace(stock, factor))
+                run(folder, fn, x)
+        monkeypatch.setattr(aot, "capture", None)
+        assert run(folder, fn, x) == HIT
+
+
+def test_the_key_covers_one_of_torchs_functions_in_the_place_of_another(folder, monkeypatch):
+    assert run(folder, lambda x: F.relu(x)) == MISS
+    monkeypatch.setattr(torch, "relu", torch.tanh)
+    assert run(folder, lambda x: F.relu(x)) == MISS
 
 
 def test_the_key_covers_converters(folder, monkeypatch):

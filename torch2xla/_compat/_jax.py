@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src import config, hardware_utils, source_info_util, xla_bridge
+from jax._src import config, hardware_utils, lib, source_info_util, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.xla_bridge import backends_are_initialized as has_started
@@ -32,6 +32,11 @@ has_nvidia_gpu = hardware_utils.has_visible_nvidia_gpu
 
 def is_compile_only(device: jax.Device) -> bool:
     return isinstance(device.client, native.CompileOnlyPyClient)
+
+
+def cudnn_version() -> int | None:
+    """Of the library that XLA loads, which may not be torch's."""
+    return None if lib.cuda_versions is None else lib.cuda_versions.cudnn_get_version()
 
 
 def register_cuda_plugin() -> None:

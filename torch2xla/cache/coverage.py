@@ -20,7 +20,8 @@ PACKAGE = Path(__file__).parents[1]
 
 _FOLDERS = tuple(f"{folder}/" for folder in (PACKAGE, Path(torch.__file__).parent))
 _NATIVE_PACKAGES = ("torch", "_operator", "builtins", "math")
-_LITERALS = (
+NATIVE_KINDS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
+LITERALS = (
     *(bool, int, float, complex, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
@@ -37,7 +38,7 @@ class Uncovered(Exception):
 
 
 def literal(value: Any) -> Any:
-    if type(value) not in _LITERALS:
+    if type(value) not in LITERALS:
         raise Uncovered
     return value
 
@@ -67,8 +68,7 @@ def name_of(target: Any, depth: int = 0) -> Any:
 
 
 def _native(target: Any) -> str:
-    kinds = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
     module = getattr(getattr(target, "__objclass__", target), "__module__", None) or ""
-    if not isinstance(target, kinds) or module.partition(".")[0] not in _NATIVE_PACKAGES:
+    if not isinstance(target, NATIVE_KINDS) or module.partition(".")[0] not in _NATIVE_PACKAGES:
         raise Uncovered
     return f"{module}.{target.__qualname__}"

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
 import jaxlib
 import torch
+import torch.backends.opt_einsum
 from torch import Tensor, fx
 
 from torch2xla._compat import _torch
+from torch2xla._compat._torch import aot
 from torch2xla.cache.coverage import PACKAGE, Uncovered, literal, name_of
+from torch2xla.cache.reach import reached, replaced
 from torch2xla.graph.capture import module_path, stack_trace
 from torch2xla.graph.facts import body_of, facts
 from torch2xla.graph.spec import describe
@@ -35,9 +38,7 @@ class Key(NamedTuple):
 
 
 def base_key(lines: tuple[str, ...] = ()) -> Key:
-    return Key(_installation(), lines).joined(
-        os.environ.get("XLA_FLAGS"), torch.get_default_dtype()
-    )
+    return Key(_installation(), lines).joined(torch.get_default_dtype(), replaced())
 
 
 def lines_of(graph: fx.Graph) -> tuple[str, ...]:
@@ -80,12 +81,15 @@ def trace_key(graph: fx.Graph) -> Key | None:
             meaning = describe(value)
         return stack_trace(node), body, meaning
 
-    key = None if _torch.saved_tensor_hooks_active() else _key(graph, read)
+    if _torch.saved_tensor_hooks_active() or aot.has_users_kernels():
+        return None
+    key = _key(graph, read)
     return key and key.joined(tracing_switches())
 
 
 def _key(graph: fx.Graph, read: Reader) -> Key | None:
     lines: dict[str, int] = {}
+    functions = set()
 
     def rows(graph: fx.Graph) -> list[Any]:
         positions = {node: [i] for i, node in enumerate(graph.nodes)}
@@ -99,11 +103,15 @@ def _key(graph: fx.Graph, read: Reader) -> Key | None:
             place = line and lines.setdefault(line, len(lines))
             call = fx.node.map_aggregate((node.args, node.kwargs), argument)
             target = name_of(node.target) if node.op.startswith("call") else node.op
+            is_method = node.op == "call_method"
+            called = getattr(Tensor, str(node.target)) if is_method else node.target
+            if isinstance(called, FunctionType):
+                functions.add(called)
             found.append((target, call, meaning, place, body and rows(body)))
         return found
 
     try:
-        meaning = rows(graph)
+        meaning = rows(graph), reached(functions)
     except Uncovered:
         return None
     return base_key(tuple(lines)).joined(meaning)
@@ -111,14 +119,18 @@ def _key(graph: fx.Graph, read: Reader) -> Key | None:
 
 def tracing_switches() -> list[Any]:
     """The global settings that decide which aten ops a call becomes."""
-    cuda = torch.backends.cuda
+    cuda, einsum = torch.backends.cuda, torch.backends.opt_einsum
     return [
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")),
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         *(cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
         *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
-        torch.are_deterministic_algorithms_enabled(),
+        *(torch.are_deterministic_algorithms_enabled(), einsum.enabled, einsum.strategy),
+        *aot.settings(),
+        # These two take part in the choice of an attention kernel.
+        torch.cuda.is_initialized()
+        and (torch.backends.cudnn.version(), torch.cuda.get_device_capability()),
     ]
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
+import re
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,12 +13,20 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
+from torch2xla._compat import _jax
 from torch2xla.cache.folder import DiskCache
 from torch2xla.cache.key import Key
 from torch2xla.errors import summary
 from torch2xla.options import Options
 
 log = logging.getLogger(__name__)
+
+# Every other setting of JAX's counts. These only report, choose devices, or are set aside while
+# we lower. Pallas adds its own on import, and a program that uses it is keyed by its lowered code.
+_HARMLESS = re.compile(
+    "_log|dump|cache|traceback|_guard|pprint|platform|_devices?$|pallas|mosaic"
+    "|enable_x64|disable_jit|debug_nans|debug_infs|matmul_precision|numpy_.*_promotion"
+)
 
 
 class ProgramCache:
@@ -27,7 +38,11 @@ class ProgramCache:
         self._setting = (
             sorted(options.xla_options.items()),
             [(d.id, d.device_kind, d.client.platform_version) for d in devices],
-            jax.threefry_partitionable.value,
+            [getattr(device, "coords", None) for device in devices],
+            [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
+            [argument for argument in sys.argv if argument.startswith("--xla")],
+            _jax.cudnn_version() if devices[0].platform == "gpu" else None,
+            sorted(item for item in jax.config.values.items() if not _HARMLESS.search(item[0])),
         )
 
     def load(self, key: Key) -> tuple[list[jax.stages.Compiled], Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ __all__ = ["active_fake_mode", "default_partition"]
 # Dynamo answers these by starting again, or by breaking the graph.
 FOR_DYNAMO = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
 
+_TRACED_KERNEL = re.compile(r"aten/.*/.*(Autograd|Autocast)")
+
 RestartAnalysis = exc.RestartAnalysis
 SkipFrame = exc.SkipFrame
 DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
@@ -28,6 +31,20 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Ca
     """Hands both graphs to their compilers now."""
     with config.patch(force_non_lazy_backward_lowering=True):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+def settings() -> list[Any]:
+    """AOTAutograd's own, such as `backward_pass_autocast`, and the others that a trace reads."""
+    own = sorted(config.get_config_copy().items())
+    return [
+        [(name, value) for name, value in own if not callable(value)],
+        torch._C._get_sdp_priority_order(),
+    ]
+
+
+def has_users_kernels() -> bool:
+    """Whether torch.library has redefined an aten op at a dispatch key that tracing runs."""
+    return any(map(_TRACED_KERNEL.match, list(torch.library._impls)))
 
 
 def keep_source(node: fx.Node, copy: fx.Node) -> None:
