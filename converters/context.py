@@ -43,6 +43,8 @@ class Target:
     turns_gradients: bool = False
     # We compile it for one CPU device, so JAX will neither differentiate it nor split it.
     is_one_cpu: bool = False
+    # The user wants the same bits from each run, which XLA on a GPU gives only when asked.
+    is_deterministic: bool = False
     # A GPU's major compute capability, or a TPU's version. Zero where JAX's user picks the device.
     generation: int = 0
     # Off the CPU: the name and size of each axis of the mesh, and those that split the batch.
@@ -60,7 +62,9 @@ class Walk(Protocol):
 
     def next_key(self) -> Array: ...
 
-    def check(self, ok: Array, error: type[Exception], message: str, node: fx.Node) -> None: ...
+    def check(
+        self, ok: Array, error: type[Exception], message: str, node: fx.Node, asserts: bool
+    ) -> None: ...
 
     def report(self, failure: Array) -> None: ...
 
@@ -110,13 +114,14 @@ class Context:
         """The TensorSpec of the argument of that schema name: torch's dtype and strides."""
         return fx.node.map_arg(arguments(self.node)[name], spec_of)
 
-    def check(self, ok: Array, error: type[Exception], message: str) -> None:
+    def check(self, ok: Array, error: type[Exception], message: str, asserts: bool = False) -> None:
         """Makes the call raise `error(message)`, and commit nothing, unless all of `ok` is true.
 
         The program still runs to its end, so the converter must stay safe on such input.
+        `asserts` says that on CUDA, eager trips a device-side assertion in place of raising.
         """
         if CHECKED not in self.node.kwargs:
-            self._walk.check(ok, error, message, self.node)
+            self._walk.check(ok, error, message, self.node, asserts)
 
     def call(
         self, graph: fx.Graph, args: Sequence[Any], fold: Array | None = None

@@ -69,7 +69,8 @@ def mul(ctx: Context, a: Array, b: Array) -> Array:
 
 def _check_divisor(ctx: Context, b: Array) -> None:
     known_safe = (_written_number(ctx) or 0) % 256 != 0  # not zero in any integer dtype
-    if b.dtype.kind in "iu" and not known_safe and not is_empty(ctx.out):
+    is_allowed = spec_of(ctx.node).device.type == "cuda"  # as in eager, with any result
+    if b.dtype.kind in "iu" and not (known_safe or is_allowed or is_empty(ctx.out)):
         ctx.check(b != 0, RuntimeError, "ZeroDivisionError")
 
 

@@ -104,7 +104,7 @@ def clamp_max(ctx: Context, x: Array, max: Array) -> Array:
 def assert_async(
     ctx: Context, x: Array, message: str = "Expected Tensor with single nonzero value, but got zero"
 ) -> None:
-    ctx.check(cast(x, np.bool_), RuntimeError, message or "Assertion is failed")
+    ctx.check(cast(x, np.bool_), RuntimeError, message or "Assertion is failed", asserts=True)
 
 
 @converter(aten._functional_assert_async.msg)

@@ -45,7 +45,7 @@ def checked(
     size = cast(size, index.dtype)
     if wrap:
         index = where(index < 0, index + size, index)
-    ctx.check((index >= 0) & (index < size), error, message)
+    ctx.check((index >= 0) & (index < size), error, message, asserts=True)
     return index
 
 
@@ -232,7 +232,7 @@ def put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -
 def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
     mask, source = broadcast(mask, ctx.out.shape), source.ravel()
     message = "Number of elements of source < number of ones in mask"
-    ctx.check(mask.sum() <= source.size, RuntimeError, message)
+    ctx.check(mask.sum() <= source.size, RuntimeError, message, asserts=True)
     taken = Slices.at(source, {0: jnp.cumsum(mask) - 1}).read(source)
     return where(mask, taken.reshape(mask.shape), x)
 

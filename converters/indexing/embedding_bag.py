@@ -55,10 +55,15 @@ def embedding_bag(
 ) -> tuple[Array, ...]:
     count, size = ctx.out[0].shape[0], indices.shape[0]
     in_range = (indices >= 0) & (indices < weight.shape[0])
-    ctx.check(in_range, RuntimeError, "embedding_bag: an index is out of the range of the weight")
-    ctx.check(offsets[:1] == 0, RuntimeError, "embedding_bag: offsets[0] has to be 0")
+    ctx.check(
+        in_range,
+        RuntimeError,
+        "embedding_bag: an index is out of the range of the weight",
+        asserts=True,
+    )
+    ctx.check(offsets[:1] == 0, RuntimeError, "embedding_bag: offsets[0] has to be 0", asserts=True)
     message = "embedding_bag: offsets[-1] can not be greater than the input's length"
-    ctx.check(offsets[-1:] <= size, RuntimeError, message)
+    ctx.check(offsets[-1:] <= size, RuntimeError, message, asserts=True)
     if size == 0 or count == 0:
         return as_results(ctx, [])
 

@@ -55,7 +55,7 @@ def nll_loss(
 ) -> tuple[Array, Array]:
     axis, target, counted, scale = _class_weights(widen(x), target, weight, ignore_index)
     valid = (target >= 0) & (target < x.shape[axis])
-    ctx.check(valid | ~counted, IndexError, "Target is out of bounds.")
+    ctx.check(valid | ~counted, IndexError, "Target is out of bounds.", asserts=True)
     picked = widen(jnp.take_along_axis(x, target, axis, mode="clip"))
     loss, total = jnp.where(counted, -picked * scale, 0), summed(ctx, scale, range(scale.ndim))
     if reduction == NONE:
@@ -144,7 +144,7 @@ def binary_cross_entropy(
 ) -> Array:
     for name, values in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
-        ctx.check((values >= 0) & (values <= 1), RuntimeError, message)
+        ctx.check((values >= 0) & (values <= 1), RuntimeError, message, asserts=True)
     target = _like(target, x)
     loss = (target - 1) * _floored(jnp.log1p(-x)) - target * _floored(jnp.log(x))
     return _reduced(ctx, loss if weight is None else loss * weight, reduction)
@@ -194,7 +194,12 @@ def _multi_margin(
 def multi_margin_loss(
     ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
 ) -> Array:
-    ctx.check((target >= 0) & (target < _rows(x).shape[1]), RuntimeError, "target out of range")
+    ctx.check(
+        (target >= 0) & (target < _rows(x).shape[1]),
+        RuntimeError,
+        "target out of range",
+        asserts=True,
+    )
     loss = _multi_margin(ctx, widen(x), target, p, margin, weight, reduction)
     return cast(loss, x.dtype).reshape(ctx.out.shape)
 
@@ -232,7 +237,12 @@ def _multilabel_margin(
 def multilabel_margin_loss(
     ctx: Context, x: Array, target: Array, reduction: int
 ) -> tuple[Array, ...]:
-    ctx.check((target >= -1) & (target < _rows(x).shape[1]), RuntimeError, "target out of range")
+    ctx.check(
+        (target >= -1) & (target < _rows(x).shape[1]),
+        RuntimeError,
+        "target out of range",
+        asserts=True,
+    )
     results = _multilabel_margin(ctx, widen(x), target, reduction)
     return tuple(cast(r, o.dtype).reshape(o.shape) for r, o in zip(results, ctx.out, strict=True))
 

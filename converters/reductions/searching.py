@@ -79,9 +79,9 @@ def _unknown_length(ctx: Context, repeats: Any, *, output_size: Any = None) -> s
 
 @converter(aten.repeat_interleave.Tensor, rejects=_unknown_length)
 def repeat_interleave(ctx: Context, repeats: Array, *, output_size: Any) -> Array:
-    ctx.check(repeats >= 0, RuntimeError, "repeats can not be negative")
+    ctx.check(repeats >= 0, RuntimeError, "repeats can not be negative", asserts=True)
     message = "allocated size does not match required size"
-    ctx.check(repeats.sum() == output_size, RuntimeError, message)
+    ctx.check(repeats.sum() == output_size, RuntimeError, message, asserts=True)
     ends = jnp.zeros(output_size, ctx.out.dtype).at[jnp.cumsum(repeats)].add(1, mode="drop")
     return jnp.cumsum(ends, dtype=ctx.out.dtype)
 

@@ -227,5 +227,5 @@ def indexed_pool_backward(ctx: Context, grad: Array, x: Array, *rest: Any) -> Ar
 @converter(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def max_unpool(ctx: Context, x: Array, indices: Array, output_size: Ints, *_: Any) -> Array:
     ok = (indices >= 0) & (indices < math.prod(output_size))
-    ctx.check(ok, RuntimeError, "Found an invalid max index")
+    ctx.check(ok, RuntimeError, "Found an invalid max index", asserts=True)
     return _scatter_planes(x, indices, ctx.out.shape, spatial_rank(ctx), add=False)

@@ -159,7 +159,7 @@ def bernoulli(ctx: Context, x: Array, p: Any = None, **_: Any) -> Array:
     p = x if p is None else p
     if hasattr(p, "dtype"):
         message = "Expected p_in >= 0 && p_in <= 1 to be true, but got false."
-        ctx.check((p >= 0) & (p <= 1), RuntimeError, message)
+        ctx.check((p >= 0) & (p <= 1), RuntimeError, message, asserts=True)
     return cast(_unit(ctx) < cast(p, _real_dtype(ctx)), x.dtype)
 
 
@@ -167,9 +167,9 @@ def bernoulli(ctx: Context, x: Array, p: Any = None, **_: Any) -> Array:
 def multinomial(ctx: Context, weights: Array, count: int, replacement: bool, **_: Any) -> Array:
     weights = widen(weights)
     message = "probability tensor contains either `inf`, `nan` or element < 0"
-    ctx.check((weights >= 0) & (weights < np.inf), RuntimeError, message)
+    ctx.check((weights >= 0) & (weights < np.inf), RuntimeError, message, asserts=True)
     message = "invalid multinomial distribution (sum of probabilities <= 0)"
-    ctx.check(weights.sum(-1) > 0, RuntimeError, message)
+    ctx.check(weights.sum(-1) > 0, RuntimeError, message, asserts=True)
     if is_empty(ctx.out):
         return full(ctx.out, 0)
     if count == 1 or not replacement:
@@ -192,7 +192,12 @@ def _threefry_key(ctx: Context) -> Array:
 
 @_sampler(aten.poisson.default, promote=True)
 def poisson(ctx: Context, rate: Array, generator: None = None) -> Array:
-    ctx.check(rate >= 0, RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
+    ctx.check(
+        rate >= 0,
+        RuntimeError,
+        "invalid Poisson rate, expected rate to be non-negative",
+        asserts=True,
+    )
     rate = where((rate >= 0) & (rate < np.inf), rate, 0)
     # JAX samples in float32, which is too coarse for a large rate. There the skew-corrected normal
     # approximation errs less.

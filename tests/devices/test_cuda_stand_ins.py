@@ -1,7 +1,9 @@
 """Behaviour that only XLA's CUDA client has, acted out on the CPU. tests/gpu has the real thing."""
 
+import copy
 import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -16,10 +18,14 @@ from torch.testing import assert_close
 import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import Twins, batches, mlp
-from torch2xla._compat import _jax
-from torch2xla.runtime import building, memory
+from torch2xla._compat import _jax, _torch
+from torch2xla.converters import Target
+from torch2xla.graph.facts import note
+from torch2xla.graph.spec import TensorSpec
+from torch2xla.lowering.walker import Walker
+from torch2xla.runtime import building, memory, segment
 from torch2xla.runtime.crossing.shared import SharedCrossing
-from torch2xla.runtime.devices import discovery, streams
+from torch2xla.runtime.devices import discovery, placement, streams
 from torch2xla.training import rehearsal
 
 aten = torch.ops.aten
@@ -89,6 +95,92 @@ def test_a_launch_that_fails_at_export_reports_the_lost_state(monkeypatch):
     monkeypatch.setattr(memory, "to_tensor", fail)
     with pytest.raises(torch2xla.Error, match="lost their values"):
         step(cache)
+
+
+@pytest.fixture
+def crossings_for_cuda(monkeypatch):
+    """Each crossing decides as it would for a card, and then works on the CPU."""
+    init, asserted = SharedCrossing.__init__, []
+
+    def as_on_cuda(crossing, executable, signature, copied):
+        init(crossing, executable, signature, copied)
+        card, on_card = object.__new__(SharedCrossing), copy.copy(signature)
+        vars(on_card)["device"] = torch.device("cuda", 0)
+        init(card, executable, on_card, copied)
+        crossing.lock, crossing._asserts_on_device = card.lock, card._asserts_on_device
+
+    monkeypatch.delenv("CUDA_LAUNCH_BLOCKING", raising=False)
+    monkeypatch.setattr(SharedCrossing, "__init__", as_on_cuda)
+    monkeypatch.setattr(_torch, "assert_on_device", lambda ok, _: asserted.append(bool(ok)))
+    return asserted
+
+
+@pytest.mark.parametrize("solve", [torch.linalg.cholesky, torch.linalg.inv])
+def test_a_failed_factorisation_can_be_caught(solve, crossings_for_cuda):
+    run, rows = compile_strict(lambda x, rows: solve(x[rows])), torch.arange(2)
+    with on_xla():
+        with pytest.raises(torch.linalg.LinAlgError):
+            run(torch.zeros(2, 2), rows)
+        assert_close(run(torch.eye(2), rows), torch.eye(2))
+    assert not crossings_for_cuda
+
+
+def test_a_bad_index_is_still_left_to_the_card(crossings_for_cuda):
+    with on_xla():
+        compile_strict(lambda x, i: x[i] + x.gather(0, i))(torch.ones(2), torch.tensor([2]))
+    assert crossings_for_cuda == [False]
+
+
+def test_a_result_is_exported_before_another_thread_launches(crossings_for_cuda, monkeypatch):
+    run, x = compile_strict(torch.sin), torch.ones(3)
+    export, got_in = SharedCrossing.results, []
+
+    def results(crossing, outputs):
+        with ThreadPoolExecutor(1) as other:
+            got_in.append(other.submit(crossing.lock.acquire, blocking=False).result())
+        return export(crossing, outputs)
+
+    monkeypatch.setattr(SharedCrossing, "results", results)
+    with on_xla():
+        assert_close(run(x), x.sin())
+    assert got_in == [False]
+
+
+@pytest.mark.parametrize("op", [aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_only_the_cpu_refuses_an_integer_division_by_zero(op, device):
+    graph, spec = torch.fx.Graph(), TensorSpec((2,), (1,), torch.int32, torch.device(device))
+    graph.output((graph.call_function(op, (graph.placeholder("a"), graph.placeholder("b"))),))
+    for node in graph.nodes:
+        note(node, spec=spec)
+    walker = Walker(Target("cuda"))
+    [result] = walker.run(graph, [jax.numpy.array(x, np.int32) for x in ([7, 7], [0, 6])])
+    assert result[1] == 1 and bool(walker.checks) == (device == "cpu")
+
+
+@pytest.mark.parametrize("fn", [torch.sin, torch.linalg.eigvalsh])  # one has a custom call
+def test_deterministic_algorithms_reach_xla_and_the_cache(fn, monkeypatch):
+    flags, compile_lowered = [], jax.stages.Lowered.compile
+
+    def spy(lowered, options):
+        flags.append(options.get("xla_gpu_deterministic_ops", False))
+        return compile_lowered(lowered, options)
+
+    def as_for_a_card(home, where):
+        card = placement.target_for(home, mock.MagicMock(platform="cuda", target=Target("cuda")))
+        return replace(placement.target_for(home, where), is_deterministic=card.is_deterministic)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
+    monkeypatch.setattr(segment, "target_for", as_for_a_card)
+    run, x = compile_strict(fn, cache_dir=True), torch.eye(2)
+    try:
+        for is_asked in (False, True, False):
+            torch.use_deterministic_algorithms(is_asked)
+            with on_xla():
+                assert_close(run(x), fn(x))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert flags == [False, True]
 
 
 def test_a_call_on_another_stream_waits_for_the_last_one(monkeypatch):

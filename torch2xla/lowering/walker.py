@@ -35,6 +35,8 @@ class Check:
     error: type[Exception]
     message: str
     stack_trace: str | None
+    # On CUDA, eager does not wait to learn of it either.
+    asserts: bool
 
     def exception(self) -> Exception:
         return self.error(explain(self.message, user_line(self.stack_trace), ""))
@@ -160,9 +162,11 @@ class Walker:
             key = jax.random.fold_in(key, fold)
         return key
 
-    def check(self, ok: Array, error: type[Exception], message: str, node: fx.Node) -> None:
+    def check(
+        self, ok: Array, error: type[Exception], message: str, node: fx.Node, asserts: bool
+    ) -> None:
         code = len(self.checks)
-        self.checks.append(Check(error, message, facts(node).origin.stack_trace))
+        self.checks.append(Check(error, message, facts(node).origin.stack_trace, asserts))
         self.report(lax.select(jnp.all(ok), np.int32(NO_FAILURE), np.int32(code)))
 
     def report(self, failure: Array) -> None:

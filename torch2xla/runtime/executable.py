@@ -102,7 +102,9 @@ def compile_function(function: Function, job: Job, key: Key | None, lines: Any =
         code, key = [part.as_text() for part in lowered], _with_job(key, job)
         # JAX sets up a custom call's library while lowering, so that cannot be skipped.
         if key is None or any("custom_call" in text for text in code):
-            key = base_key(lines).joined(code, serialize.dumps(notes, lines))
+            key = base_key(lines).joined(
+                code, job.target.is_deterministic, serialize.dumps(notes, lines)
+            )
             if (entry := cache.load(key)) is not None:
                 return _executable(function, job, entry, start, is_loaded=True)
         programs = _compile(lowered, job)
@@ -149,6 +151,7 @@ def _compile(lowered: list[jax.stages.Lowered], job: Job) -> list[jax.stages.Com
         **_XLA_OPTIONS,
         **(_CPU_OPTIONS if is_cpu else {}),
         **(_ONE_CPU_OPTIONS if is_cpu and not job.target.sharded else {}),
+        **({"xla_gpu_deterministic_ops": True} if job.target.is_deterministic else {}),
         **job.options.xla_options,
     }
     programs = [part.compile(xla_options) for part in lowered]

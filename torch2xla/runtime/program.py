@@ -41,13 +41,15 @@ class Program:
         arrays, seed = crossing.arrays(tensors), self._seed()
         if executable.precheck is not None:
             self._raise_for(executable.precheck(*arrays, seed))
-        commit.begin()
+        if writes:
+            commit.begin()
         with crossing.donating(tensors) as returned:
             # No Python runs between the call and the append, so nothing can drop the outputs.
             returned.extend(map(partial(executable.compiled, *arrays), [seed]))
             crossing.wait(returned[0])
         self._finish(returned[0])
-        crossing.write(tensors[:writes], returned[0])
+        if writes:
+            crossing.write(tensors[:writes], returned[0])
         return crossing.results(returned[0][writes:])
 
     def _seed(self) -> Array:

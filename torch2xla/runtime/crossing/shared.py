@@ -25,8 +25,9 @@ from torch2xla.runtime.executable import Executable, device_bytes
 from torch2xla.runtime.signature import Signature, stored
 from torch2xla.runtime.weights import moving
 
-# A donated array is dead until its call has stored the next one.
-_donating = threading.RLock()
+# A donated array is dead until its call has stored the next one. On CUDA, XLA may also reuse a
+# result's memory for the next launch, which must wait until torch's copy has been queued.
+_locks: dict[torch.device, Any] = {}
 _DEVICE_ASSERTION = "An index or value is out of range. Set CUDA_LAUNCH_BLOCKING=1 to see which."
 
 
@@ -35,8 +36,10 @@ class SharedCrossing:
         self, executable: Executable, signature: Signature, copied: Container[int]
     ) -> None:
         """The results at `copied` move into torch's own memory, where they can be resized."""
-        self.signature, self.lock = signature, _donating if signature.writes else None
+        self.signature, self.lock = signature, None
         self._device = device = signature.device
+        if signature.writes or device.type == "cuda":
+            self.lock = _locks.setdefault(device, threading.RLock())
         self._orders = [spec.dim_order for spec in signature.inputs]
         self._stored = [stored(spec) for spec in signature.inputs[: signature.writes]]
         self._exporters = [
@@ -53,6 +56,7 @@ class SharedCrossing:
         self._asserts_on_device = (
             device.type == "cuda"
             and not signature.writes
+            and all(check.asserts for check in executable.checks)
             and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
         )
         # On CUDA, one fresh import per call is what orders XLA's stream after torch's.

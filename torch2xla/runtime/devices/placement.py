@@ -67,7 +67,7 @@ def placement_for(options: Options, home: torch.device) -> Placement | None:
 
 
 def target_for(home: torch.device, placement: Placement | None = None) -> Target:
-    """Reads torch's TF32 switches, so it is asked at each call."""
+    """Reads torch's switches for TF32 and determinism, so it is asked at each call."""
     if placement is None and home == CPU:  # reading a device's `type` builds a string
         return _CPU_TARGETS[False]
     platform = placement.platform if placement else home.type
@@ -77,7 +77,10 @@ def target_for(home: torch.device, placement: Placement | None = None) -> Target
     matmul = _precision(torch.backends.cuda.matmul.fp32_precision)
     conv = _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
     target = placement.target if placement else _target_of(jax_device(home))
-    return _with_precision(target, matmul, conv if platform == "cuda" else matmul)
+    if platform != "cuda":
+        return _with_settings(target, matmul, matmul, False)
+    is_asked = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    return _with_settings(target, matmul, conv, is_asked)
 
 
 @cache
@@ -89,8 +92,10 @@ def _target_of(device: jax.Device) -> Target:
 
 
 @cache
-def _with_precision(target: Target, matmul: str, conv: str) -> Target:
-    return replace(target, matmul_precision=matmul, conv_precision=conv)
+def _with_settings(target: Target, matmul: str, conv: str, is_deterministic: bool) -> Target:
+    return replace(
+        target, matmul_precision=matmul, conv_precision=conv, is_deterministic=is_deterministic
+    )
 
 
 def _precision(setting: str) -> str:
