@@ -13,10 +13,9 @@ from torch2xla._compat import _torch
 from torch2xla.cache.outlines import Outline
 from torch2xla.options import Contract, Options, parse_options
 from torch2xla.runtime import fallback, segment
-from torch2xla.runtime.compiled_graph import CompiledGraph
+from torch2xla.runtime.compiled_graph import Build, CompiledGraph, Run
 from torch2xla.runtime.weights import declaring, frozen, moving
-from torch2xla.tracing.direct import Build, Run
-from torch2xla.tracing.escapes import traced_or_in_torch
+from torch2xla.tracing.aot import traced_or_in_torch
 from torch2xla.verification.verify import VerifiedGraph
 from torch2xla.waiting import waiting
 

@@ -66,16 +66,6 @@ def test_what_leads_only_to_an_unused_result_gets_no_gradient(compile_):
     assert not used.weight.grad.any() and not trunk.weight.grad.any()
 
 
-def test_a_gradient_that_is_differentiated_again_raises():
-    x = torch.randn(3, requires_grad=True)
-    with on_xla():
-        y = compile_strict(lambda x: x.exp().sum())(x)
-        (grad,) = torch.autograd.grad(y, x, create_graph=True)
-    assert_close(grad, x.exp())
-    with pytest.raises(RuntimeError, match="double backward"):
-        (grad.square().sum() + x.sum()).backward()
-
-
 class RoundThrough(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda x: x.round())

@@ -10,7 +10,7 @@ import torch2xla
 from tests.helpers import compile_strict, counted
 from torch2xla import FallbackWarning
 from torch2xla.converters import TABLE
-from torch2xla.tracing import escapes
+from torch2xla.tracing import aot
 
 unlowerable = Primitive("unlowerable")
 unlowerable.def_abstract_eval(lambda x: x)
@@ -45,7 +45,7 @@ def test_only_the_op_that_fails_runs_in_torch(failure, dynamic, monkeypatch):
 
 
 def test_a_graph_that_torch_cannot_trace_runs_in_torch(monkeypatch):
-    monkeypatch.setattr(escapes, "to_aten", lambda *args: 1 / 0)
+    monkeypatch.setattr(aot, "to_aten", lambda *args: 1 / 0)
     x = torch.randn(3, 4)
     with (
         pytest.warns(FallbackWarning, match="(?s)ZeroDivisionError.*state.add_"),

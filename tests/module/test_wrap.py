@@ -303,3 +303,20 @@ def test_transformers_is_not_needed():
     subprocess.run(
         [sys.executable, "-c", code + "assert 'transformers' not in sys.modules"], check=True
     )
+
+
+def test_distributions_keep_their_checks_for_eager_code(monkeypatch):
+    def log_prob(mean, x):
+        return torch.distributions.Normal(mean, mean.exp()).log_prob(x)
+
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()  # as in a new process
+    fast, args = torch2xla.wrap(log_prob, fullgraph=True), torch.randn(2, 3).unbind()
+    with on_xla():
+        fast(*args)
+    with on_xla(), torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(fast(*args), log_prob(*args))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+    with on_xla():
+        torch.compile(log_prob, backend="xla_jax", fullgraph=True)(*args)

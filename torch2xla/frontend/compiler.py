@@ -14,16 +14,15 @@ from typing import Any
 
 from torch import fx
 
-from torch2xla import backend, counters
-from torch2xla._compat import _torch
+from torch2xla import backend
 from torch2xla._compat._torch import dynamo
 from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
 from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.frontend.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
+from torch2xla.runtime import fallback
 from torch2xla.runtime.sizes import seen
-from torch2xla.tracing.escapes import report_tangent
 
 Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
@@ -73,12 +72,8 @@ class Entry:
         self._hooked: tuple[Any, Callable[..., Any]] = (None, self._plain)
 
     def __call__(self, *args: Any) -> Any:
-        # Dynamo would give up on the function for good, if it met a tangent in its first call.
-        if has_tangent := _torch.has_tangent(args):
-            report_tangent(self._settings.options.strict)
-        if has_tangent or _torch.observing_mode_active():
-            counters.count("torch_calls")
-            return self._function(*args)
+        if reason := fallback.for_python(args):
+            return fallback.run_python(self._function, args, reason, self._settings.options.strict)
         run = self._for_global_hooks() if any(GLOBAL_HOOKS) else self._plain
         while True:
             try:

@@ -7,7 +7,6 @@ On torch 2.11 all threads share them, and calls that overlapped would leave them
 from __future__ import annotations
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,9 +18,9 @@ import torch
 from torch2xla import counters
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import dynamo
-from torch2xla.errors import FallbackWarning, UnsupportedError, explain, user_line
 from torch2xla.frontend.settings import Settings
 from torch2xla.lowering.support import remedy_for
+from torch2xla.runtime import fallback
 from torch2xla.waiting import waiting
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
@@ -76,12 +75,22 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         code, compiles_before = frame.f_code, self._compiles
         if _is_quantized_layer(code):
             return self._count_quantized_layer(frame)
+        if _torch.transforms_active():
+            # A graph break inside the transform. Dynamo would skip this code for good.
+            if self._entry not in self._reported:
+                fallback.announce(fallback.TRANSFORM)
+                self._reported.add(self._entry)
+            return dynamo.ConvertFrameReturn(apply_to_code=False)
         with waiting(f"tracing {_subject(frame)}"), dynamo.compile_lock:
             raced = self._compiles != compiles_before
             if raced and code is self._entry:
                 raise CompiledMeanwhile
             others = max(dynamo.graph_count(code) - self._distinct[code], 0)
-            with tracing_settings(self._settings.dynamic, others), self._while_tracing():
+            with (
+                tracing_settings(self._settings.dynamic, others),
+                self._while_tracing(),
+                dynamo.distribution_checks_off(),
+            ):
                 if _is_built_in_layer(frame):
                     result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
                 else:
@@ -104,10 +113,10 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         return dynamo.ConvertFrameReturn(apply_to_code=False)
 
     def _report_skip(self, kind: str) -> None:
-        cause, remedy = f"A {kind} tensor keeps this code in PyTorch.", remedy_for(kind)
-        if self._settings.options.strict:
-            raise UnsupportedError(explain(cause, user_line(), remedy))
-        warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+        reason = fallback.Reason(
+            f"A {kind} tensor keeps this code in PyTorch.", remedy_for(kind), ""
+        )
+        fallback.announce(reason, self._settings.options.strict)
 
 
 def _subject(frame: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,11 +32,13 @@ def op_name(target: Any) -> str:
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An aten node's arguments by their schema names, defaults included."""
+    return _named(node.target, node.args, node.kwargs)
+
+
+def _named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        argument.name: node.args[i]
-        if i < len(node.args)
-        else node.kwargs.get(argument.name, argument.default)
-        for i, argument in enumerate(_torch.schema_arguments(node.target))
+        argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default)
+        for i, argument in enumerate(_torch.schema_arguments(op))
     }
 
 
@@ -126,11 +128,15 @@ def draws_numbers(node: fx.Node) -> bool:
     """Whether the node, or the control-flow body that it holds, is random."""
     if (body := body_of(node)) is not None:
         return any(map(draws_numbers, body.nodes))
-    if not is_random(node):
+    return is_draw(node.target, node.args, node.kwargs)
+
+
+def is_draw(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
     # Attention and dropout are tagged as random whatever their arguments.
-    named = arguments(node)
-    return named.get("dropout_p") != 0 and named.get("train") is not False
+    named = _named(op, args, kwargs)
+    return named.get("dropout_p") != 0 and named.get("train", named.get("training")) is not False
 
 
 def shares_a_seed(node: fx.Node) -> bool:

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from torch import fx
 
 from torch2xla import counters
 from torch2xla._compat import _torch
 from torch2xla.cache.outlines import Outline, derived
 from torch2xla.converters import TABLE
-from torch2xla.errors import FallbackWarning, explain
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Origin
-from torch2xla.graph.ops import shares_a_seed
 from torch2xla.graph.symbols import bind
 from torch2xla.lowering.support import Support
 from torch2xla.options import Contract, Options
 from torch2xla.passes.partition import partition, run_segment
 from torch2xla.runtime import boundary, fallback
 from torch2xla.runtime.building import Builder
-from torch2xla.runtime.devices import forks, jax_settings
+from torch2xla.runtime.devices import jax_settings
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import placement_for, target_for
 from torch2xla.runtime.overlap import refuse_overlaps
 from torch2xla.runtime.segment import SegmentRunner
 from torch2xla.waiting import waiting
+
+# Takes a captured graph's inputs as one list, which it may empty.
+Run = Callable[[list[Any]], Any]
+Build = Callable[[fx.Graph], Run]
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,8 @@ class CompiledGraph:
         with _torch.no_torch_function():
             if self._written:
                 refuse_overlaps(args, self._written)
-            if forks.is_forked_child:
-                return self._run_in_forked_child(args)
-            if _torch.observing_mode_active() and not self._shares_a_seed:
-                return fallback.run_in_torch(self.in_torch, args)
+            if reason := fallback.for_graph(self.outline, self.options.strict):
+                return fallback.run_in_torch(self.in_torch, args, reason)
             plan = self.plan
             if plan is None or plan.generation != TABLE.generation:
                 plan = self._make_plan(args)
@@ -86,22 +84,10 @@ class CompiledGraph:
                     return plan.run(*args)
             return plan.run(*args)
 
-    def _run_in_forked_child(self, args: Sequence[Any]) -> Any:
-        # PyTorch's own thread pool does not survive a fork either. DataLoader turns it off.
-        if self.options.strict or torch.get_num_threads() > 1:
-            forks.refuse_in_forked_child("run a compiled model")
-        cause = "This process was forked after XLA started, so this model runs in PyTorch."
-        warnings.warn(explain(cause, None, forks.FORK_REMEDY), FallbackWarning, 2)
-        return fallback.run_in_torch(self.in_torch, args)
-
     @cached_property
     def in_torch(self) -> Callable[..., Any]:
         """The graph, op by op in PyTorch."""
         return as_module(self.graph).forward
-
-    @cached_property
-    def _shares_a_seed(self) -> bool:
-        return any(map(shares_a_seed, self.graph.nodes))
 
     def _make_plan(self, args: Sequence[Any]) -> Plan:
         with waiting(f"planning {self.outline.size:,} ops"), self._planning:

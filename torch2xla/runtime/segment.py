@@ -17,7 +17,7 @@ from torch2xla.converters import Target
 from torch2xla.errors import CompileError, summary, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Origin, facts
-from torch2xla.graph.ops import shares_a_seed, where
+from torch2xla.graph.ops import shares_a_seed
 from torch2xla.lowering.support import Support, Unlowerable
 from torch2xla.options import Options
 from torch2xla.runtime import fallback
@@ -211,13 +211,8 @@ class SegmentRunner:
         if self._after_failure or self._is_due(shape, values):
             self._demand.forget(self._waiting_key(shape))
             return self.programs.put(shape, self._compile(shape, values))
-        cause, line = "This call has a new shape, and XLA compiles each shape anew.", user_line()
-        if self.unpadded:
-            op, line = self.unpadded[0].op, user_line(self.unpadded[0].stack_trace)
-            cause = f"This call has a new shape, which cannot be padded because of {op}."
-        remedy = 'Pass new_shapes="compile" to compile each at once.'
-        if not self._has_warned:
-            fallback.report(cause, line, "It runs in PyTorch.", False, remedy)
+        if not self._has_warned and self._reason_to_wait:
+            fallback.announce(self._reason_to_wait)
             self._has_warned = True
         return self._in_torch
 
@@ -238,22 +233,14 @@ class SegmentRunner:
             not served
             or key in served
             or policy == "compile"
-            or not self._may_wait
+            or not self._reason_to_wait
             or _had_a_program.get(_tensor_shapes(values)) is not None
             or (policy == "auto" and self._demand.is_due(key))
         )
 
     @cached_property
-    def _may_wait(self) -> bool:
-        builder = self.builder
-        return not (
-            builder.options.strict
-            or builder.contract.always_compiles
-            # PyTorch would need every weight back from the device.
-            or builder.placement is not None
-            # PyTorch would draw other random numbers from the same seed.
-            or builder.outline.is_random
-        )
+    def _reason_to_wait(self) -> fallback.Reason | None:
+        return fallback.for_new_shape(self.builder, self.unpadded)
 
     def _compile(self, shape: Shape, values: Sequence[Any]) -> Choice:
         builder = self.builder
@@ -285,10 +272,7 @@ class SegmentRunner:
             raise error  # its other half would draw another dropout mask
         if op and is_one_op:
             return self._without(graph, {**failed, op: error.reason})
-        first = next((node for node in graph.nodes if node.op == "call_function"), None)
-        cause = f"The graph that starts with {first and first.target} could not be compiled: "
-        outcome = "It runs in PyTorch. Please report this."
-        fallback.report(f"{cause}{error.reason}.", first and where(first), outcome, False)
+        fallback.announce(fallback.for_failed_compile(graph, error.reason))
         return self._in_torch
 
     @cached_property

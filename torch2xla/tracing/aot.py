@@ -3,26 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from torch2xla._compat import _torch
-from torch2xla._compat._torch import aot
+from torch2xla._compat._torch import aot, autograd
 from torch2xla.cache.traces import TraceCache
-from torch2xla.graph.capture import capture
+from torch2xla.errors import Error, user_line
+from torch2xla.graph.capture import capture, stack_trace
 from torch2xla.graph.facts import note
-from torch2xla.graph.ops import placeholders
+from torch2xla.graph.ops import ancestors
 from torch2xla.options import Options
 from torch2xla.passes.decompositions import before_padding
+from torch2xla.runtime import fallback
+from torch2xla.runtime.autograd.backward import Backward, tangents_of
+from torch2xla.runtime.autograd.direct import Traced, as_callable
+from torch2xla.runtime.autograd.hooked import Handover, hooked
+from torch2xla.runtime.autograd.replay import Replay
+from torch2xla.runtime.compiled_graph import Build, Run
 from torch2xla.runtime.overlap import shares_memory
+from torch2xla.tracing import replaying
 from torch2xla.tracing.checkpointing import save_random_draws
-from torch2xla.tracing.direct import Build, Run, Traced, as_callable
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
+
+
+def traced_or_in_torch(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    build: Build,
+    options: Options,
+    weights: Collection[int],
+) -> Callable[..., Any]:
+    if (name := aot.function_inlined_under_grad(module)) is not None:
+        cause = f"Under torch.func's gradients, Dynamo would ignore the backward of {name}."
+        fallback.announce(fallback.Reason(cause, line=_first_line(module)), options.strict)
+        raise aot.SkipFrame(cause)
+    try:
+        if _hides_a_gradient(module):
+            reason = fallback.INTERMEDIATE._replace(line=_first_line(module))
+            return fallback.instead(module, reason, options.strict)
+        compiled = to_aten(module, inputs, build, options, weights)
+        return fallback.guarded(compiled, module, options.strict)
+    except (Error, *aot.FOR_DYNAMO):
+        raise
+    except Exception as error:
+        return fallback.untraced(module, error, _first_line(module), options.strict)
+    finally:
+        autograd.make_eager(module)
+
+
+def _hides_a_gradient(module: fx.GraphModule) -> bool:
+    """Autograd sees no path from one result of a compiled graph to another."""
+    operands = {n for n in aot.operands_of_pending_grad(module) if n.op != "placeholder"}
+    return not operands.isdisjoint(ancestors(x for n in operands for x in n.all_input_nodes))
+
+
+def _first_line(module: fx.GraphModule) -> str | None:
+    # In torch 2.11 an input has a trace too, which can end in the wrapper.
+    calls = (node for node in module.graph.nodes if node.op != "placeholder")
+    return user_line(next(filter(None, map(stack_trace, calls)), None))
 
 
 def to_aten(
@@ -34,7 +79,8 @@ def to_aten(
 ) -> Callable[..., Any]:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module, options)
-    tracer = _Tracer(build, weights)
+    replay = Replay(module, _first_line(module), options.strict)
+    tracer = _Tracer(build, weights, replay)
     if (
         any(type(value) not in _PLAIN_TYPES for value in inputs)
         or _torch.transforms_active()
@@ -43,24 +89,29 @@ def to_aten(
         return tracer.trace(module, inputs)
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
-        return as_callable(traced, list(map(build, traced.graphs)), inputs)
+        forward, *backward = traced.graphs
+        runs = [build(forward), *(Backward(graph, build) for graph in backward)]
+        return as_callable(traced, runs, inputs, replay)
     wrapped = tracer.trace(module, inputs, is_plain=True)
     if (traced := tracer.without_wrappers(len(inputs))) is None:
         return wrapped
     cache.store(traced)
-    return as_callable(traced, tracer.runs, inputs)
+    return as_callable(traced, tracer.runs, inputs, replay)
 
 
 class _Tracer:
     """Captures and builds each graph that AOTAutograd gives."""
 
-    def __init__(self, build: Build, weights: Collection[int]) -> None:
-        self._build, self._weights = build, weights
+    def __init__(self, build: Build, weights: Collection[int], replay: Replay) -> None:
+        self._build, self._weights, self._replay = build, weights, replay
+        self._handover = Handover()
         self._graphs: list[fx.Graph] = []
-        self.runs: list[Run] = []
+        self.runs: list[Any] = []
         self._first_saved: int | None = None
         self._differentiable: list[bool] | None = None
         self._tangent_strides: list[list[int]] = []
+        self._written: dict[int, bool] = {}
+        self._draws: list[str] = []
 
     def trace(
         self, module: fx.GraphModule, inputs: Sequence[Any], is_plain: bool = False
@@ -80,7 +131,10 @@ class _Tracer:
                 decompositions=decompositions,
             )
 
-        return with_blocks_traced_once(module, trace, inputs, decompositions, is_plain)
+        wrapped = with_blocks_traced_once(module, trace, inputs, decompositions, is_plain)
+        if self._first_saved is None:
+            return wrapped
+        return hooked(wrapped, self._replay, dict.fromkeys(self._written, True), self._handover)
 
     def without_wrappers(self, input_count: int) -> Traced | None:
         """The graphs, if calling them is all that AOTAutograd's run-time wrappers would do."""
@@ -88,13 +142,15 @@ class _Tracer:
         if self._differentiable is None or len(self._graphs) != 1 + needs_backward:
             return None
         tracked = [i for i, wanted in enumerate(self._differentiable) if wanted and needs_backward]
-        traced = Traced(self._graphs, dict(zip(tracked, self._tangent_strides, strict=False)))
+        tangents = dict(zip(tracked, self._tangent_strides, strict=False))
+        traced = Traced(self._graphs, tangents, self._written, len(self._draws))
         is_whole = len(tracked) == len(self._tangent_strides) and traced.is_consistent(input_count)
         return traced if is_whole else None
 
     def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         stamp_out(joint)
         save_random_draws(joint)
+        self._draws = replaying.forward_draws(joint.graph)
         self._first_saved = kwargs["num_fwd_outputs"]
         return aot.default_partition(joint, *args, **kwargs)
 
@@ -104,20 +160,19 @@ class _Tracer:
         self._differentiable = aot.differentiable_outputs()
         graph = capture(module, self._weights)
         note(graph.output_node(), first_saved=self._first_saved)
-        return self._built(graph)
+        if self._first_saved is not None:
+            self._written = replaying.written_inputs(graph, aot.written_inputs(module))
+            replaying.return_draws(graph, self._draws)
+        run = self._build(graph)
+        return self._boxed(graph, run, partial(self._handover.forward, run, len(self._draws)))
 
     def _backward(self, module: fx.GraphModule, _: Any) -> Run:
-        tangents = [n for n in placeholders(module.graph) if n.name.startswith("tangents")]
-        self._tangent_strides = [aot.traced_strides(n) for n in tangents if "token" not in n.name]
-        return self._built(capture(module, self._weights))
+        self._tangent_strides = list(map(aot.traced_strides, tangents_of(module.graph)))
+        run = Backward(capture(module, self._weights), self._build)
+        return self._boxed(run.graph, run, partial(self._handover.backward, run))
 
-    def _built(self, graph: fx.Graph) -> Run:
-        run = self._build(graph)
+    def _boxed(self, graph: fx.Graph, run: Any, for_wrappers: Any) -> Run:
         self._graphs.append(graph)
         self.runs.append(run)
-
-        def boxed(inputs: list[Any]) -> Any:
-            return run(inputs)
-
-        boxed._boxed_call = True  # type: ignore[attr-defined]
-        return boxed
+        for_wrappers._boxed_call = True
+        return for_wrappers

@@ -17,10 +17,10 @@ from torch2xla.cache.outlines import Outline, derived
 from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import weights
+from torch2xla.runtime.compiled_graph import Run
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
-from torch2xla.tracing.direct import Run
 from torch2xla.training.assembly import assemble
 from torch2xla.training.devices import Residency
 from torch2xla.training.errors import CannotFuse

@@ -10,10 +10,13 @@ import torch
 from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._functorch import config
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, active_fake_mode
+from torch._inductor import config as inductor_config
 
 __all__ = ["active_fake_mode", "default_partition"]
 
@@ -24,12 +27,18 @@ _TRACED_KERNEL = re.compile(r"aten/.*/.*(Autograd|Autocast)")
 
 RestartAnalysis = exc.RestartAnalysis
 SkipFrame = exc.SkipFrame
-DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
     """Hands both graphs to their compilers now."""
-    with config.patch(force_non_lazy_backward_lowering=True):
+    # Eager's backward runs outside autocast, each step in the dtype of its forward.
+    chosen = config.backward_pass_autocast
+    autocast = "off" if chosen == "same_as_forward" else chosen
+    with (
+        config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast),
+        # The joint graph then keeps its unused random ops, so the others' order is known.
+        inductor_config.patch(fallback_random=torch.is_grad_enabled()),
+    ):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
 
 
@@ -83,6 +92,33 @@ def differentiable_outputs() -> list[bool] | None:
     ):
         return None
     return [output.requires_grad for output in meta.output_info]
+
+
+def written_inputs(forward: fx.GraphModule) -> dict[str, int]:
+    """Inside the forward compiler: for each input that is written, its place in Dynamo's graph."""
+    meta: Any = TracingContext.get().fw_metadata
+    found, inputs = {}, forward.graph.find_nodes(op="placeholder")
+    for node, info in zip(inputs[::-1], meta.input_info[::-1], strict=False):  # tokens come first
+        source = node.meta.get("desc")
+        while hasattr(source, "base"):  # a tensor inside a subclass
+            source = source.base
+        if (info.mutates_data or info.mutates_metadata) and hasattr(source, "idx"):
+            found[node.name] = source.idx
+    return found
+
+
+def operands_of_pending_grad(module: fx.GraphModule) -> set[fx.Node]:
+    """Inside a backend: if the graph breaks at `autograd.grad`, the tensors on their way to it."""
+    reason: Any = getattr(module, "compile_subgraph_reason", None)
+    found: set[fx.Node] = set()
+
+    def note(variable: Any) -> None:
+        if type(variable) is TensorVariable and variable.requires_grad:
+            found.add(variable.proxy.node)
+
+    if reason and reason.graph_break and re.search(r"autograd\.grad|`grad`", reason.reason):
+        VariableTracker.visit(note, InstructionTranslator.current_tx().stack)
+    return found
 
 
 def function_inlined_under_grad(module: fx.GraphModule) -> str | None:

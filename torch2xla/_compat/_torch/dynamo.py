@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +16,10 @@ from torch._dynamo import config, eval_frame, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
+from torch.distributions import Distribution
 from torch.nn.modules import module as nn_module
 
 from torch2xla._compat._torch import IS_BEFORE_2_14
@@ -55,15 +59,59 @@ def dynamo_decorator(
     make_callback: Callable[..., CatchErrorsWrapper],
 ) -> Callable[..., Any]:
     """What torch.compile applies, with our own callback for the frames that miss its cache."""
-    context: Any = eval_frame.optimize(backend, nopython=fullgraph, **_ISOLATED)
+    with distribution_checks_off():
+        context: Any = eval_frame.optimize(backend, nopython=fullgraph, **_ISOLATED)
     if isinstance(context, eval_frame.OptimizeContext):  # else Dynamo is switched off
         stock: Any = context.callback
-        context.callback = make_callback(stock._torchdynamo_orig_backend, stock.hooks)
+        context.callback = make_callback(stock._torchdynamo_orig_backend, _Hooks())
         if IS_BEFORE_2_14:
             # The callback still refuses graph breaks. This flag only sets a switch for the whole
             # process, which racing threads leave on, and then no later graph break is compiled.
             context.fullgraph = False
     return context
+
+
+_switching = threading.Lock()
+# An entry for each thread that has the checks off.
+_before: list[tuple[bool, Any]] = []
+
+
+@contextmanager
+def distribution_checks_off() -> Iterator[None]:
+    """Each would break the graph, so torch.compile's first use switches them off for good."""
+    patch = eval_frame.TorchPatcher.patch
+    with _switching:
+        _before.append(_before[0] if _before else (Distribution._validate_args, patch.cache_info()))
+        Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        with _switching:
+            were_on, uses = _before.pop()
+            if were_on and not _before:
+                Distribution.set_default_validate_args(True)
+                if not uses.currsize:
+                    patch.cache_clear()  # the user's own torch.compile still needs them off
+
+
+class _Hooks(Hooks):
+    """Drops the guards on those checks, which are on again by the time of the call."""
+
+    @property
+    def guard_filter_fn(self) -> Any:
+        # A filter has the guards built twice, so only the frames that need one get it.
+        traced = sys._getframe(1).f_locals.get("output_graph")
+        if traced is not None and not any(map(_is_on_checks, traced.guards)):
+            return None
+        return lambda entries: [not _is_on_checks(entry.orig_guard) for entry in entries]
+
+    @guard_filter_fn.setter
+    def guard_filter_fn(self, _: Any) -> None:
+        pass
+
+
+def _is_on_checks(guard: Any) -> bool:
+    return "_validate_args" in guard.name
 
 
 def convert_unfiltered(callback: CatchErrorsWrapper, frame: Any, entry: Any, state: Any) -> Any:
