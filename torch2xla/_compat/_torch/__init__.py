@@ -326,6 +326,7 @@ def call_before_conversion(module: torch.nn.Module, hook: Callable[[], Any]) -> 
 
 
 def _hook_then_apply(hook: Callable[[], Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function, so it must keep its place and its parameters."""
     hook()
     return type(module)._apply(module, *args, **kwargs)
 

@@ -163,7 +163,9 @@ class RemoteCrossing:
     def _commit(
         self, tensor: Tensor, order: Sequence[int], resident: Resident | None, array: Array
     ) -> None:
-        stays = self._may_run_ahead and resident is not None and resident.can_run_ahead(tensor)
+        stays = (
+            self._may_run_ahead and resident is not None and resident.can_run_ahead(tensor, array)
+        )
         if stays:
             torch.autograd.graph.increment_version(tensor)
         else:

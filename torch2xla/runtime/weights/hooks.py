@@ -1,4 +1,7 @@
-"""Fetches for the user: by `sync`, and before the uses of a model that torch announces."""
+"""Fetches for the user: by `sync`, and before the uses of a model that torch announces.
+
+A pickled model names its hooks, so they must keep their place.
+"""
 
 from __future__ import annotations
 

@@ -67,13 +67,15 @@ class Resident:
             self.array = None
         return self.array
 
-    def can_run_ahead(self, tensor: Tensor) -> bool:
+    def can_run_ahead(self, tensor: Tensor, array: Array) -> bool:
         """A seal covers a whole storage, and stops neither NumPy nor another process."""
         if self.is_ahead or self.role != "weight" or not self.may_run_ahead:
             return self.may_run_ahead
         storage = tensor.untyped_storage()
-        is_whole = tensor.nbytes == storage.nbytes()
-        return is_whole and _torch.can_seal() and _torch.is_watched(storage)
+        is_private = _torch.can_seal() and _torch.is_watched(storage)
+        # Processes must agree on when to gather an array, and only one may have a NumPy view.
+        is_split = not (array.is_fully_addressable or array.is_fully_replicated)
+        return tensor.nbytes == storage.nbytes() and (is_private or is_split)
 
     def hold(self, array: Array, is_ahead: bool = False) -> None:
         self.array = array
