@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from torch import Tensor
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.graph.symbols import Sizes
 from torch2xla.passes.padding.pad import Padded, Port
+from torch2xla.runtime import weights
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
-from torch2xla.runtime.weights import residence
 
 # For tests, and for telling a fault in padding: fills it with NaN and indices far out of range.
 IS_POISONED = os.environ.get("TORCH2XLA_POISON_PADDING") == "1"
@@ -60,26 +59,6 @@ def _junk(dtype: torch.dtype) -> Any:
     return True if dtype == torch.bool else torch.iinfo(dtype).max // 2
 
 
-class Uncut:
-    """A result that stays padded on its device, for a later program with the same bucket."""
-
-    role, may_run_ahead = "value", False
-
-    def __init__(self, frame: Frame, padded: Tensor, tensor: Tensor) -> None:
-        self.frame, self.padded = frame, padded
-        self._storage = weakref.ref(tensor.untyped_storage())
-
-    def fetch(self) -> None:
-        if (storage := self._storage()) is not None:
-            residence.fetch(self.padded)
-            spec = self.frame.true
-            tensor = self.padded.new_empty(0).set_(storage, 0, spec.shape, spec.stride)
-            del residence.residents(tensor)[Uncut]
-            self.frame.cut(self.padded, tensor)
-
-    release = fetch
-
-
 class Ports:
     """All that one set of true sizes needs in order to use one bucket's program."""
 
@@ -97,11 +76,12 @@ class Ports:
     def padded_inputs(self, values: Sequence[Any]) -> list[Any]:
         inputs = [*values, *self._numbers]
         for i, frame in self._inputs.items():
-            uncut: Any = residence.ahead and residence.residents(values[i]).get(Uncut)
-            if uncut and uncut.frame[2:] == frame[2:] and _is_whole(values[i], uncut.frame.true):
-                inputs[i] = uncut.padded
+            # A result that stayed padded on its device serves a program with the same bucket.
+            padded, made = weights.deferred(values[i])
+            if made and made[2:] == frame[2:] and _is_whole(values[i], made.true):
+                inputs[i] = padded
             else:
-                residence.fetch(values[i])
+                weights.fetch(values[i])
                 inputs[i] = frame.pad(values[i])
         return inputs
 
@@ -115,13 +95,10 @@ class Ports:
         for i, frame in self._results.items():
             spec, padded = frame.true, results[i]
             if not is_dense(spec):
-                residence.fetch(padded)
+                weights.fetch(padded)
                 results[i] = spread(frame.cut(padded, spec.reshaped(spec.shape).empty()), spec)
-            elif residence.ahead and residence.residents(padded):
-                results[i] = spec.empty()
-                residence.attach(results[i], Uncut, Uncut(frame, padded, results[i]))
             else:
-                results[i] = frame.cut(padded, spec.empty())
+                results[i] = weights.derive(spec.empty(), padded, frame, Frame.cut)
         return results
 
 

@@ -1,4 +1,4 @@
-"""Where each weight's current value is. Code outside `runtime/` needs only the names below.
+"""Where each weight's current value is. Entry points need only the names below.
 
 A device that torch cannot see may hold a newer value than a tensor does. PyTorch then raises at
 any use of that tensor's memory, so a missing `fetch` is an error and never an old value.
@@ -6,11 +6,21 @@ any use of that tensor's memory, so a missing `fetch` is an error and never an o
 
 from torch2xla.runtime.weights.declaring import Trained, declare, placement_of
 from torch2xla.runtime.weights.hooks import fetching_on_use, is_own_hook, sync
-from torch2xla.runtime.weights.residence import fetch, fetch_all, keep_cache, keep_value, release
+from torch2xla.runtime.weights.residence import (
+    deferred,
+    derive,
+    fetch,
+    fetch_all,
+    keep_cache,
+    keep_value,
+    release,
+)
 
 __all__ = [
     "Trained",
     "declare",
+    "deferred",
+    "derive",
     "fetch",
     "fetch_all",
     "fetching_on_use",

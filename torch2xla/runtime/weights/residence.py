@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ _SEALED = (
     "This tensor's newest value is on the device that torch2xla ran on. Call torch2xla.sync(model) "
     "before using a weight, or torch2xla.sync(optimizer) before using the optimizer's state."
 )
+
+Fill = Callable[[Any, Tensor, Tensor], Any]
 
 # Held while arrays are donated or replaced.
 lock = threading.RLock()
@@ -177,9 +179,41 @@ def keep_value(tensor: Tensor, array: Array, order: Sequence[int] | None = None)
         enrol(tensor, "value", order).hold(array, is_ahead=True)
 
 
-def attach(tensor: Tensor, key: Any, record: Any) -> None:
-    """Adds a record of another kind, whose `fetch` fills the tensor in when it is needed."""
-    vars(tensor.untyped_storage()).setdefault(_RESIDENTS, {})[key] = record
+class _Derived:
+    """A tensor that is to be filled in from another, which is still on its device."""
+
+    role = "value"
+
+    def __init__(self, tensor: Tensor, source: Tensor, recipe: Any, fill: Fill) -> None:
+        self.source, self.recipe, self._fill = source, recipe, fill
+        self._storage, self._spec = weakref.ref(tensor.untyped_storage()), describe(tensor)
+
+    def fetch(self) -> None:
+        if (storage := self._storage()) is not None:
+            fetch(self.source)
+            _torch.unseal(storage)
+            del getattr(storage, _RESIDENTS)[_Derived]
+            tensor = self.source.new_empty(0).set_(storage, 0, self._spec.shape, self._spec.stride)
+            self._fill(self.recipe, self.source, tensor)
+
+    release = fetch
+
+
+def derive(tensor: Tensor, source: Tensor, recipe: Any, fill: Fill) -> Tensor:
+    """Fills a new tensor in by `fill(recipe, source, tensor)`, once the source has its value."""
+    if ahead and residents(source):
+        storage = tensor.untyped_storage()
+        setattr(storage, _RESIDENTS, {_Derived: _Derived(tensor, source, recipe, fill)})
+        _torch.seal(storage, _SEALED)
+    else:
+        fill(recipe, source, tensor)
+    return tensor
+
+
+def deferred(tensor: Tensor) -> tuple[Any, Any]:
+    """The source and the recipe of a tensor that `derive` has yet to fill in, or two Nones."""
+    record: Any = ahead and residents(tensor).get(_Derived)
+    return (record.source, record.recipe) if record else (None, None)
 
 
 def keep_cache(tensors: Iterable[Tensor | None]) -> None:
