@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 from functools import partial
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd import functional, grad
+from torch.autograd import forward_ad, functional, grad
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -128,6 +129,24 @@ def test_a_penalty_inside_the_compiled_code(by_intermediate):
         return y.mean() + grad(y, x, torch.ones_like(y), create_graph=True)[0].square().sum()
 
     assert_same_training(Calling(penalty, mlp()), lambda run, x: run(x.clone()))
+
+
+def test_checkpointing_around_compiled_code_still_frees_its_input():
+    def loss_of(run, x):
+        def region(x):
+            inputs.append(weakref.ref(x := x.sin()))
+            return run(x)
+
+        def checkpointed(x):
+            y = checkpoint(region, x, use_reentrant=False)
+            assert inputs[-1]() is None
+            return y
+
+        inputs = []
+        run(x.clone().requires_grad_().sin())  # tracing holds its examples for a while
+        return penalised(checkpointed, x)
+
+    assert_same_training(mlp(), loss_of)
 
 
 def test_a_penalty_on_a_device():
@@ -251,6 +270,22 @@ def test_a_transform_around_a_wrapper_leaves_it_on():
     fast = torch2xla.wrap(model, strict=True)
     with pytest.warns(FallbackWarning, match="torch.func"), counted() as grown:
         assert_close(per_sample(fast), per_sample(model))
+    assert grown.torch_calls == 1
+    with on_xla():
+        assert_close(fast(x), model(x))
+
+
+def test_a_tangent_on_a_weight_leaves_a_wrapper_on():
+    def tangent(run):
+        with forward_ad.dual_level():
+            weight = forward_ad.make_dual(model.weight.detach(), torch.ones(2, 4))
+            y = torch.func.functional_call(run, {"weight": weight}, x)
+            return forward_ad.unpack_dual(y).tangent
+
+    model, x = nn.Linear(4, 2), torch.randn(3, 4)
+    fast = torch2xla.wrap(model)
+    with pytest.warns(FallbackWarning, match="tangent"), counted() as grown:
+        assert_close(tangent(fast), tangent(model))
     assert grown.torch_calls == 1
     with on_xla():
         assert_close(fast(x), model(x))

@@ -73,7 +73,8 @@ class Entry:
 
     def __call__(self, *args: Any) -> Any:
         if reason := fallback.for_python(args):
-            return fallback.run_python(self._function, args, reason, self._settings.options.strict)
+            fallback.leave_to_python(reason, self._settings.options.strict)
+            return self._function(*args)
         run = self._for_global_hooks() if any(GLOBAL_HOOKS) else self._plain
         while True:
             try:

@@ -75,11 +75,10 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         code, compiles_before = frame.f_code, self._compiles
         if _is_quantized_layer(code):
             return self._count_quantized_layer(frame)
-        if _torch.transforms_active():
-            # A graph break inside the transform. Dynamo would skip this code for good.
-            if self._entry not in self._reported:
-                fallback.announce(fallback.TRANSFORM)
+        if reason := fallback.for_new_frame():
+            if code is self._entry or self._entry not in self._reported:
                 self._reported.add(self._entry)
+                fallback.leave_to_python(reason)
             return dynamo.ConvertFrameReturn(apply_to_code=False)
         with waiting(f"tracing {_subject(frame)}"), dynamo.compile_lock:
             raced = self._compiles != compiles_before

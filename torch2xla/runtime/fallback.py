@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -79,11 +78,18 @@ _reported: set[tuple[str, str | None]] = set()
 
 def for_python(args: Any) -> Reason | None:
     """Why Dynamo must not see a call. It would give up on the function for good."""
-    if _torch.has_tangent(args):
-        return TANGENT
     if _torch.transforms_active():
         return TRANSFORM
+    if _torch.has_tangent(args):
+        return TANGENT
     return OBSERVED if _torch.observing_mode_active() else None
+
+
+def for_new_frame() -> Reason | None:
+    """The same for code that Dynamo is about to trace, where a tangent may be on any tensor."""
+    if _torch.transforms_active():
+        return TRANSFORM
+    return TANGENT if autograd.in_forward_mode() else None
 
 
 def for_graph(outline: Outline, strict: bool) -> Reason | None:
@@ -155,13 +161,10 @@ def guarded(compiled: Callable[..., Any], module: fx.GraphModule, strict: bool) 
     return run
 
 
-def run_python(
-    function: Callable[..., Any], args: Sequence[Any], reason: Reason, strict: bool
-) -> Any:
-    """For the user's own code, which may read any weight."""
+def leave_to_python(reason: Reason, strict: bool = False) -> None:
+    """Before the user's own code runs, which may read any weight."""
     with autograd.outside_transforms():
-        weights.fetch_all()
-    return run_in_torch(partial(function, *args), (), reason, strict)
+        run_in_torch(weights.fetch_all, (), reason, strict)
 
 
 def run_in_torch(

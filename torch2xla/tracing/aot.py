@@ -79,7 +79,7 @@ def to_aten(
 ) -> Callable[..., Any]:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module, options)
-    replay = Replay(module, _first_line(module), options.strict)
+    replay = Replay(module, inputs, _first_line(module), options.strict)
     tracer = _Tracer(build, weights, replay)
     if (
         any(type(value) not in _PLAIN_TYPES for value in inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch2xla.graph.ops import is_getitem
+from torch2xla.graph.ops import is_getitem, is_random
 
 aten = torch.ops.aten
 
@@ -20,8 +20,7 @@ RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 def save_random_draws(joint: fx.GraphModule) -> None:
     """Edits a joint forward and backward graph, before it is partitioned."""
     for node in list(joint.graph.nodes):
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if not is_random or node.meta.get("recompute") not in RECOMPUTED:
+        if not is_random(node) or node.meta.get("recompute") not in RECOMPUTED:
             continue
         if node.target is aten.native_dropout.default:
             _recompute_from_mask(node)

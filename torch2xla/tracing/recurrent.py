@@ -82,7 +82,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
                 outs, [t for t in saved if t.requires_grad], grads, create_graph=True
             )
         )
-        results = [next(found) if t.requires_grad else None for t in saved]
+        results: Any = [next(found) if t.requires_grad else None for t in saved]
     else:
         results = rnn_layer_backward(grads, ctx.cell, x, state, weights, *ctx.settings)
     return None, *split(results), None, None

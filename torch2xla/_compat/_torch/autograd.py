@@ -33,6 +33,10 @@ def versions(values: Sequence[Any]) -> list[int]:
     return [x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in values]
 
 
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_batched(grad: Tensor | None) -> bool:
     """By `is_grads_batched` or `vectorize`, which use a vmap older than torch.func's."""
     return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
@@ -53,7 +57,7 @@ def make_eager(module: fx.GraphModule) -> None:
         calls = part.graph.find_nodes
         # Dynamo traces a function's backward under no_grad, which drops its second derivative.
         for node in calls(op="call_function", target=autograd_function_apply):
-            backward = part.get_submodule(node.args[1].target).graph
+            backward: Any = part.get_submodule(node.args[1].target).graph
             switches = backward.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
             for switch in {*switches[:1], *switches[-1:]}:
                 backward.erase_node(switch)

@@ -39,12 +39,16 @@ class Handover(threading.local):
 def hooked(
     wrapped: Callable[..., Any], replay: Replay, written: dict[int, bool], handover: Handover
 ) -> Callable[..., Any]:
+    layout = None
+
     def run(*args: Any) -> Any:
+        nonlocal layout
         call, first = Call(replay, args, written), autograd.next_node_number()
         results = wrapped(*args)
         call.draws, handover.draws = handover.draws, ()
         if node := autograd.compiled_node([*(args[i] for i in written), *results], first):
-            hooks = _Hooks(call, autograd.NodeLayout(node, args), handover)
+            layout = layout or autograd.NodeLayout(node, args)
+            hooks = _Hooks(call, layout, handover)
             node.register_prehook(hooks.before)
             node.register_hook(hooks.after)
         return results

@@ -34,8 +34,11 @@ _choosing_attention = threading.RLock()
 class Replay:
     """Made while a graph is traced, in the modes that Dynamo then guards."""
 
-    def __init__(self, module: fx.GraphModule, line: str | None, strict: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, examples: Sequence[Any], line: str | None, strict: bool
+    ) -> None:
         self.module, self.line, self.strict = module, line, strict
+        self.tracked = list(map(_is_tracked, examples))
         self.is_grad_enabled = torch.is_grad_enabled()
         kinds = ("cpu", "cuda") if torch.cuda.is_initialized() else ("cpu",)
         self.casts = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
@@ -66,10 +69,25 @@ class Call:
                 weights.fetch(args[i])
                 with torch.enable_grad():
                     inputs[i] = args[i].clone()
+        self._packed: dict[int, Tensor] = {}
+        if _torch.saved_tensor_hooks_active():  # checkpointing or offloading must get to free these
+            for i, x in enumerate(inputs):
+                if getattr(x, "grad_fn", None) and torch.is_grad_enabled():
+                    self._packed[i], inputs[i] = _Packed.apply(x), None
         self._versions = autograd.versions(inputs)
+
+    def _unpack(self) -> None:
+        while self._packed:
+            i, holder = self._packed.popitem()
+            [self.inputs[i]] = holder.grad_fn.saved_tensors  # type: ignore[union-attr]
+            self._versions[i] = _torch.version(self.inputs[i])
+        # A weight may have been unfrozen since the call.
+        pairs = zip(self.inputs, self._replay.tracked, strict=True)
+        self.inputs = [x.detach() if _is_tracked(x) and not was else x for x, was in pairs]
 
     def with_history(self, found: Sequence[Any], tangents: Gradients) -> Sequence[Any]:
         """For create_graph=True: XLA's gradients, which can now be differentiated."""
+        self._unpack()
         return _Gradients.apply(self, found, *self.inputs, *tangents)
 
     def gradients(self, tangents: Gradients) -> Gradients:
@@ -79,6 +97,7 @@ class Call:
             inputs, results = self._forward()
             return _pull(results, tangents, inputs, torch.is_grad_enabled())
 
+        self._unpack()
         return self._in_torch(first_order, fallback.ODD_GRADIENT)
 
     def second_order(self, tangents: Gradients, cotangents: Gradients) -> Gradients:
@@ -147,6 +166,15 @@ def _aliases(values: Sequence[Any]) -> list[Any]:
         return [_Alias.apply(x) if _is_tracked(x) else x for x in values]
 
 
+class _Packed(torch.autograd.Function):
+    """Keeps a tensor as autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.empty(0)
+
+
 class _Alias(torch.autograd.Function):
     """Unlike a view, this takes any layout and any subclass."""
 
@@ -202,7 +230,7 @@ class _Redraw(_torch.TorchDispatchMode):
         draw: Any = next(self._draws, ...)
         cards = {kwargs.get("device"), *(x.device for x in args if isinstance(x, Tensor))}
         is_rrelu = op.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_)
-        before = args[0].clone() if is_rrelu else None
+        before: Any = args[0].clone() if is_rrelu else None
         # The op still runs, for its result's layout.
         with torch.random.fork_rng([card for card in cards if card and card.type == "cuda"]):
             result = op(*args, **kwargs)
