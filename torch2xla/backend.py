@@ -16,6 +16,7 @@ from torch2xla.runtime import fallback, segment
 from torch2xla.runtime.compiled_graph import Build, CompiledGraph, Run
 from torch2xla.runtime.weights import declaring, frozen, moving
 from torch2xla.tracing.aot import traced_or_in_torch
+from torch2xla.tracing.mending import mend
 from torch2xla.verification.verify import VerifiedGraph
 from torch2xla.waiting import waiting
 
@@ -54,6 +55,7 @@ def compile_dynamo_graph(
     builder: Callable[..., Run] = build_graph,
 ) -> Callable[..., Any]:
     """`builder` is for a caller that wants to see the graphs."""
+    example_inputs = mend(module, example_inputs, options.strict)
     goes_on_in_torch = _torch.ends_in_graph_break(module)
     contract = replace(contract or Contract(), resizable_results=goes_on_in_torch)
     build: Build = partial(builder, options=options, contract=contract)

@@ -44,7 +44,6 @@ def tracing_settings(
 ) -> AbstractContextManager[Any]:
     config = dynamo.config
     return config.patch(
-        **dynamo.GUARD_SETTINGS,
         **dynamo.SHAPE_SETTINGS[dynamic],
         allow_rnn=True,
         skip_nnmodule_hook_guards=False,  # else a module's first hook would go unnoticed

@@ -14,6 +14,7 @@ from torch2xla._compat import _torch
 from torch2xla.graph.effects import unwrap_checks
 from torch2xla.graph.facts import Origin, Role, facts, note
 from torch2xla.graph.ops import op_name, view_root, with_roles
+from torch2xla.graph.overflow import check_overflow
 from torch2xla.graph.spec import ScalarSpec, describe, spec_of
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ def capture(module: fx.GraphModule, weights: Container[int] = ()) -> fx.Graph:
         copy.type, copy.meta = None, {}
         origin = Origin(op_name(node.target), stack_trace(node), module_path(node))
         note(copy, spec=describe(node.meta.get("val")), origin=origin)
+        check_overflow(node, copy)
         if node.op == "placeholder" and _torch.input_position(node) in weights:
             note(copy, role=Role.WEIGHT)
         elif node.op == "get_attr":

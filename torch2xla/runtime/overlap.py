@@ -6,14 +6,15 @@ on them.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch2xla._compat import _torch
 from torch2xla.errors import UnsupportedError, explain, user_line
+from torch2xla.graph.spec import describe
 
 
 class OverlapError(UnsupportedError):
@@ -29,6 +30,30 @@ def refuse_overlaps(inputs: Sequence[Any], written: Container[int]) -> None:
         if (i in written or j in written) and _elements_meet(inputs[i], inputs[j]):
             cause = "This call writes to an input that overlaps another, unlike the first."
             raise OverlapError(explain(cause, user_line(), "For XLA, pass a .clone()."))
+
+
+def while_overlapping_alike(
+    run: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any]
+) -> Callable[..., Any]:
+    """For a Dynamo graph whose trace has the places of the overlapping inputs built in."""
+    traced = [describe(n.meta["example_value"]) for n in module.graph.find_nodes(op="placeholder")]
+    sharing = sorted({i for pair in _storages_that_meet(examples) for i in pair})
+    fixed = [i for i in sharing if isinstance(traced[i].offset, int)]
+
+    def places(inputs: Sequence[Any]) -> tuple[list[int], list[Any]]:
+        storages = [_torch.storage_id(inputs[i]) for i in sharing]
+        spans = [(inputs[i].storage_offset(), inputs[i].untyped_storage().nbytes()) for i in fixed]
+        return list(map(storages.index, storages)), spans
+
+    expected = places(examples)
+
+    def checked(*inputs: Any) -> Any:
+        if places(inputs) != expected:
+            cause = "This call writes to inputs that do not overlap as the first call's did."
+            raise OverlapError(explain(cause, user_line(), "For XLA, pass a .clone() each time."))
+        return run(*inputs)
+
+    return checked
 
 
 def _storages_that_meet(inputs: Sequence[Any]) -> Iterator[tuple[int, int]]:

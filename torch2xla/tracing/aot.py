@@ -24,9 +24,10 @@ from torch2xla.runtime.autograd.direct import Traced, as_callable
 from torch2xla.runtime.autograd.hooked import Handover, hooked
 from torch2xla.runtime.autograd.replay import Replay
 from torch2xla.runtime.compiled_graph import Build, Run
-from torch2xla.runtime.overlap import shares_memory
+from torch2xla.runtime.overlap import shares_memory, while_overlapping_alike
 from torch2xla.tracing import replaying
 from torch2xla.tracing.checkpointing import save_random_draws
+from torch2xla.tracing.mending import mend_tensorified
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 
@@ -81,11 +82,11 @@ def to_aten(
     keep_ops_whole(module, options)
     replay = Replay(module, inputs, _first_line(module), options.strict)
     tracer = _Tracer(build, weights, replay)
-    if (
-        any(type(value) not in _PLAIN_TYPES for value in inputs)
-        or _torch.transforms_active()
-        or shares_memory(inputs)
-    ):
+    if shares_memory(inputs):
+        with aot.views_by_strides():
+            run = tracer.trace(module, inputs)
+        return while_overlapping_alike(run, module, inputs) if tracer.has_merged else run
+    if any(type(value) not in _PLAIN_TYPES for value in inputs) or _torch.transforms_active():
         return tracer.trace(module, inputs)
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
@@ -107,6 +108,7 @@ class _Tracer:
         self._handover = Handover()
         self._graphs: list[fx.Graph] = []
         self.runs: list[Any] = []
+        self.has_merged = False
         self._first_saved: int | None = None
         self._differentiable: list[bool] | None = None
         self._tangent_strides: list[list[int]] = []
@@ -148,6 +150,7 @@ class _Tracer:
         return traced if is_whole else None
 
     def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        mend_tensorified(joint)
         stamp_out(joint)
         save_random_draws(joint)
         self._draws = replaying.forward_draws(joint.graph)
@@ -155,8 +158,13 @@ class _Tracer:
         return aot.default_partition(joint, *args, **kwargs)
 
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
+        if self._first_saved is None:
+            mend_tensorified(module)
         stamp_out(module)
         aot.keep_saved_tensors()
+        # AOTAutograd takes one base in place of written inputs that overlap, and cuts them from it.
+        cuts = module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+        self.has_merged = any(cut.all_input_nodes[0].op == "placeholder" for cut in cuts)
         self._differentiable = aot.differentiable_outputs()
         graph = capture(module, self._weights)
         note(graph.output_node(), first_saved=self._first_saved)

@@ -18,7 +18,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.overrides import TorchFunctionMode
 
-from torch2xla._compat._torch import aot, pytree, training
+from torch2xla._compat._torch import aot, dynamo, pytree, training
 from torch2xla.backend import compile_dynamo_graph
 from torch2xla.cache.traces import TraceCache
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
@@ -30,6 +30,7 @@ from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
 from torch2xla.tracing.blocks import example
 from torch2xla.tracing.functional import Seeds, trace_joint
+from torch2xla.tracing.mending import mend, mend_tensorified
 from torch2xla.tracing.recomputing import recompute_checkpointed
 from torch2xla.tracing.rerunning import rerun_regions
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
@@ -159,6 +160,9 @@ def _backend(
         is_second_order and any(map(training.is_function_call, nodes))
     ):
         raise CannotFuse("it differentiates the backward of an autograd.Function")
+    if dynamo.lost_rounding() is not None:
+        raise CannotFuse("Dynamo ignores the digits of its round()")
+    examples = mend(module, examples, options.strict)
     keep_ops_whole(module, options)
     rerun_regions(module, every=bool(inner))
     fake_mode, fakes = training.backend_fakes(examples)
@@ -191,6 +195,7 @@ def _differentiate(
         stamp_out(joint.module)
         joint.module.graph.eliminate_dead_code()
         training.floats_to_tensors(joint.module, fake_mode)
+        mend_tensorified(joint.module)
         recompute_checkpointed(joint.module, len(joint.differentiated))
         return LossGraph(joint.captured(), tuple(joint.differentiated))
 

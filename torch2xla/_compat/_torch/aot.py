@@ -56,6 +56,25 @@ def has_users_kernels() -> bool:
     return any(map(_TRACED_KERNEL.match, list(torch.library._impls)))
 
 
+def views_by_strides() -> Any:
+    """For a trace that may merge inputs, or else a view of one is replayed on their base."""
+    return config.patch(view_replay_for_aliased_outputs=False)
+
+
+def is_tensorified(node: fx.Node) -> bool:
+    """Whether torch added this op after tracing, to keep a changing Python number in a tensor."""
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    return (
+        is_op and isinstance(node.meta.get("val"), torch.Tensor) and "tensor_meta" not in node.meta
+    )
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """False inside a torch.func transform."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return isinstance(value, torch.Tensor) and not is_wrapped(value)
+
+
 def keep_source(node: fx.Node, copy: fx.Node) -> None:
     """AOTAutograd guards an input's aliasing by the expression through which Dynamo reached it."""
     if hasattr(node, "_dynamo_source"):

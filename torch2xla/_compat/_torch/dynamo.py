@@ -15,8 +15,10 @@ import torch
 from torch._dynamo import config, eval_frame, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardBuilder, install_guard
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.source import AttrSource, RandomValueSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
 from torch.distributions import Distribution
@@ -38,11 +40,6 @@ _ISOLATED = (
     {"isolate_recompiles": True}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters
     else {}
-)
-
-# This shortcut missed requires_grad_() on a parameter, which then never trained.
-GUARD_SETTINGS: dict[str, Any] = (
-    {"skip_tensor_guards_with_matching_dict_tags": False} if IS_BEFORE_2_14 else {}
 )
 
 # What each value of torch.compile's `dynamic` stands for.
@@ -182,6 +179,37 @@ def traced_frame() -> tuple[str, int, str]:
     """Where the function is whose graph is being compiled."""
     code = torch._guards.TracingContext.get_traced_code()[0]  # type: ignore[index]
     return code.co_filename, code.co_firstlineno, code.co_name
+
+
+def random_inputs(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """The tensors that stand for numbers from Python's `random`."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    return [n for n in inputs if isinstance(getattr(n, "_dynamo_source", None), RandomValueSource)]
+
+
+def lost_rounding() -> torch.fx.Node | None:
+    """A `round` to tens of a symbolic int, which torch took for the int itself and so erased."""
+    if torch._guards.TracingContext.try_get() is None:
+        return None
+    tracer: Any = InstructionTranslator.current_tx().output.root_tracer
+    traced = getattr(tracer, "tracked_proxyable_vt", None) or getattr(
+        tracer, "tracked_tensor_or_symint_vt", ()
+    )
+    for node in (value.proxy.node for value in traced if hasattr(value, "sym_num")):
+        digits = [*node.args[1:], *node.kwargs.values()] if node.target == "__round__" else []
+        is_int = isinstance(node.meta.get("example_value"), torch.SymInt)
+        if is_int and any(not isinstance(n, int) or n < 0 for n in digits):
+            return node
+    return None
+
+
+def guard_requires_grad(module: torch.fx.GraphModule) -> None:
+    """Without such a guard, torch 2.11 skips a parameter's others while its dict is unchanged."""
+    for node in module.graph.find_nodes(op="placeholder") if IS_BEFORE_2_14 else ():
+        given = node.meta.get("grapharg")
+        if given is not None and given.is_tensor and given.fake_tensor is not None:
+            flag = AttrSource(given.source, "requires_grad")
+            install_guard(flag.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 def has_users_hooks(model: torch.nn.Module) -> bool:
