@@ -101,9 +101,24 @@ def test_each_region_is_computed_once_more(rows, monkeypatch):
         assert ops.count("aten.addmm.default") == 1 + 4 + 2
 
 
+def test_a_region_with_an_in_place_op():
+    Twins(Stack(True, lambda: nn.ReLU(True), 2), sgd, mean_square).run([(torch.randn(5, 4),)])
+
+
+class Average(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean.data.mul_(0.5).add_(x.detach().mean(0))
+        return x * self.mean.clone()
+
+
 WRITERS = {
     "batch norm": lambda: [nn.BatchNorm1d(4), nn.ReLU(True)],
     "used twice": lambda: [nn.BatchNorm1d(4), nn.Tanh()] * 2,
+    "data": lambda: [Average(), nn.Tanh()],
     "spectral norm": lambda: [nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh()],
     "instance norm": lambda: [
         nn.Unflatten(1, (1, 4)),

@@ -68,6 +68,12 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def nested_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Those of a Dynamo graph, and of its regions and branches."""
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
 def _only_computes(node: fx.Node) -> bool:
     """False for a switch such as `no_grad`, and where a size comes from data."""
     values = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes[:1])])

@@ -15,32 +15,30 @@ from torch.utils.checkpoint import checkpoint
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import pytree, training
-from torch2xla.tracing.blocks import example
+from torch2xla.tracing.blocks import example, nested_nodes
 from torch2xla.tracing.recomputing import after
 
-# These write their running statistics without counting a new version.
+# These write their running statistics without counting a new version, as a write to .data does.
 _NORMS = (nn.functional.batch_norm, nn.functional.instance_norm, torch.batch_norm)
 
 
-def rerun_regions(module: fx.GraphModule, every: bool) -> None:
+def prepare_regions(module: fx.GraphModule, rerun_all: bool) -> None:
     """Edits a graph from Dynamo, before it is traced with its backward pass."""
-    tagged = torch.ops.higher_order.tag_activation_checkpoint
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for node in part.graph.nodes:
-                if node.target is tagged and (every or _may_write(part, node)):
-                    node.target = run_twice
+    for node in nested_nodes(module):
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            node.target = run_twice if rerun_all or _may_write(node) else training.tag_region
 
 
-def _may_write(module: fx.GraphModule, region: fx.Node) -> bool:
+def _may_write(region: fx.Node) -> bool:
     """Dynamo has run the graph on its examples."""
     body, *operands = region.all_input_nodes
     inputs = (example(node) for node in operands if node.op == "placeholder")
     if any(isinstance(value, Tensor) and _torch.version(value) for value in inputs):
         return True
-    calls = module.get_submodule(str(body.target)).graph.nodes  # type: ignore[union-attr]
     return any(
-        n.target in _NORMS and any(x is True for x in (*n.args, *n.kwargs.values())) for n in calls
+        node.target is training.get_data
+        or (node.target in _NORMS and any(x is True for x in (*node.args, *node.kwargs.values())))
+        for node in nested_nodes(getattr(region.graph.owning_module, str(body.target)))
     )
 
 

@@ -28,11 +28,11 @@ from torch2xla.graph.capture import stack_trace
 from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
 from torch2xla.runtime.devices.forks import refuse_in_forked_child
-from torch2xla.tracing.blocks import example
+from torch2xla.tracing.blocks import example, nested_nodes
 from torch2xla.tracing.functional import Seeds, trace_joint
 from torch2xla.tracing.mending import mend, mend_tensorified
 from torch2xla.tracing.recomputing import recompute_checkpointed
-from torch2xla.tracing.rerunning import rerun_regions
+from torch2xla.tracing.rerunning import prepare_regions
 from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
@@ -72,7 +72,7 @@ def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
     """The same function on the ordinary backend, which leaves the backward pass to autograd."""
 
     def backend(module: fx.GraphModule, *others: Any) -> Callable[..., Any]:
-        _refuse_float16_autocast(_nodes_of(module))
+        _refuse_float16_autocast(nested_nodes(module))
         return compile_dynamo_graph(module, *others, contract=Contract(always_compiles=True))
 
     return Entry(_call, settings, backend)
@@ -144,9 +144,7 @@ def _mark_loss(loss: Tensor) -> Tensor:
 def _backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    marks = module.graph.find_nodes(op="call_function", target=_mark_loss)
-    check_loss(marks[0].meta["example_value"] if marks else None)
-    nodes = _nodes_of(module)
+    nodes = nested_nodes(module)
     _refuse_float16_autocast(nodes)
     for value in examples:
         if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
@@ -163,8 +161,10 @@ def _backend(
     if dynamo.lost_rounding() is not None:
         raise CannotFuse("Dynamo ignores the digits of its round()")
     examples = mend(module, examples, options.strict)
+    marks = module.graph.find_nodes(op="call_function", target=_mark_loss)
+    check_loss(marks[0].meta["example_value"] if marks else None)
     keep_ops_whole(module, options)
-    rerun_regions(module, every=bool(inner))
+    prepare_regions(module, rerun_all=bool(inner))
     fake_mode, fakes = training.backend_fakes(examples)
     cache = TraceCache(options, module, examples, "loss")
     if (graph := cache.load()) is None:
@@ -198,11 +198,6 @@ def _differentiate(
         mend_tensorified(joint.module)
         recompute_checkpointed(joint.module, len(joint.differentiated))
         return LossGraph(joint.captured(), tuple(joint.differentiated))
-
-
-def _nodes_of(module: fx.GraphModule) -> list[fx.Node]:
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return [node for part in parts for node in part.graph.nodes]
 
 
 def _argument(node: fx.Node, name: str) -> Any:

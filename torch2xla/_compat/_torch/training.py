@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import config, exc
+from torch._dynamo import config, exc, utils
 from torch._dynamo.comptime import comptime
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._guards import TracingContext
@@ -32,6 +32,7 @@ DynamoError = exc.TorchDynamoException
 
 no_torch_function_override = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+get_data = torch._C._autograd._get_data_attr
 copy_each = torch._foreach_copy_
 
 
@@ -104,6 +105,12 @@ def _require_grad(tensor: Tensor) -> Tensor:
 def _note_requires_grad(context: Any) -> None:
     variable = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
     variable.realize().requires_grad = True
+
+
+def tag_region(*args: Any, **kwargs: Any) -> Any:
+    """As under AOTAutograd, with no hooks on saved tensors. They would refuse an in-place op."""
+    with utils._disable_saved_tensors_hooks_during_tracing():
+        return torch.ops.higher_order.tag_activation_checkpoint(*args, **kwargs)
 
 
 def is_function_call(node: fx.Node) -> bool:
