@@ -89,7 +89,7 @@ def with_constants(self, x):
     "layer",
     [
         lambda: Calling(with_constants, nn.Linear(4, 4)),
-        lambda: Calling(lambda self, x: self.layer(x)[0], nn.GRU(4, 4)),
+        lambda: Calling(lambda self, x: self.layer(*self.layer(x))[0], nn.GRU(4, 4)),
         lambda: nn.Sequential(
             nn.BatchNorm1d(4, affine=False), nn.utils.spectral_norm(nn.Linear(4, 4))
         ),

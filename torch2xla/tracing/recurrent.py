@@ -74,17 +74,13 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     def split(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         return tensors[0], list(tensors[1 : len(grads)]), list(tensors[len(grads) :])
 
-    x, state, weights = split(saved := ctx.saved_tensors)
     if torch.is_grad_enabled():  # the op for the backward has no derivative of its own
-        outs = _layer_in_torch(ctx.cell, x, state, weights, *ctx.settings)
-        found = iter(
-            torch.autograd.grad(
-                outs, [t for t in saved if t.requires_grad], grads, create_graph=True
-            )
-        )
-        results: Any = [next(found) if t.requires_grad else None for t in saved]
+        # Views, or a state that came from these weights would count twice.
+        own = [t.view_as(t).requires_grad_() for t in ctx.saved_tensors]
+        outs = _layer_in_torch(ctx.cell, *split(own), *ctx.settings)
+        results = list(torch.autograd.grad(outs, own, grads, create_graph=True))
     else:
-        results = rnn_layer_backward(grads, ctx.cell, x, state, weights, *ctx.settings)
+        results = rnn_layer_backward(grads, ctx.cell, *split(ctx.saved_tensors), *ctx.settings)
     return None, *split(results), None, None
 
 
