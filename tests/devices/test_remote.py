@@ -175,6 +175,7 @@ def test_every_other_route_raises_until_sync(remote):
         lambda: pickle.loads(pickle.dumps(model.weight)),
         lambda: nn.utils.parameters_to_vector(model.parameters()),
         lambda: torch.compile(model, backend="aot_eager")(torch.eye(2)),
+        lambda: torch.export.export(model, (torch.eye(2),)).state_dict["weight"] + 0,
         lambda: optimizer.state[model.weight]["momentum_buffer"] / 2,
         lambda: copy.deepcopy(optimizer).param_groups[0]["params"][0],
     ]

@@ -83,8 +83,8 @@ class Wrapper:
         return self
 
     @property  # so that it comes before one in the model's `__dict__`
-    def _apply(self) -> Callable[..., Self]:
-        def apply(*args: Any, **kwargs: Any) -> Self:
+    def _apply(self) -> Callable[..., Any]:
+        def apply(*args: Any, **kwargs: Any) -> Any:
             self._orig_mod._apply(*args, **kwargs)
             return self
 

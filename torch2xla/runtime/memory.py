@@ -38,6 +38,8 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 # Attributes of a storage's Python object, which torch keeps for as long as the storage lives.
 _XLA_BUFFER = "_torch2xla_buffer"
 _WRITTEN = "_torch2xla_written"
+# On one that is to stay where it is: its old memory, if something may still point at that.
+SETTLED = "_torch2xla_settled"
 
 # XLA's threads let go of a call's inputs just after it returns, and need the GIL to free a tensor.
 # One that still waits for it when Python shuts down aborts the process, so give them a turn.
@@ -99,7 +101,7 @@ def hollow(spec: TensorSpec) -> torch.Tensor:
     else:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
         raw = torch.frombuffer(pages, dtype=torch.uint8)
-    storage = raw.untyped_storage()
+    setattr(storage := raw.untyped_storage(), SETTLED, None)
     return raw.new_empty(0, dtype=spec.dtype).set_(storage, spec.offset, spec.shape, spec.stride)
 
 

@@ -51,7 +51,11 @@ class FetchHook:
     """Fetches weights and optimizer state before PyTorch uses, saves or copies them."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():  # the backend sees to a graph's inputs
+        # The backend sees to a graph's inputs. Another tracer would record the fetch.
+        compiler = torch.compiler
+        if not (
+            compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing()
+        ):
             residence.fetch_all()
 
     def __reduce__(self) -> Any:

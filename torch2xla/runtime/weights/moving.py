@@ -26,8 +26,6 @@ from torch2xla._compat import _torch
 from torch2xla.errors import explain, user_line
 from torch2xla.runtime import memory
 
-# On a storage that is to stay where it is: its old memory, if something may still point at that.
-_SETTLED = "_torch2xla_settled"
 # Copying less than this at each call is not worth a warning.
 _COSTLY_BYTES = 2**20
 _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) r..p 0+ \S+ [1-9]", re.MULTILINE)
@@ -54,7 +52,7 @@ def make_watchable(weights: Sequence[Tensor]) -> None:
 
 def _is_unsettled(tensor: Tensor) -> bool:
     is_plain = tensor.layout == torch.strided and tensor.is_cpu and tensor.numel() > 0
-    return is_plain and not hasattr(tensor.untyped_storage(), _SETTLED)
+    return is_plain and not hasattr(tensor.untyped_storage(), memory.SETTLED)
 
 
 def _start(tensor: Tensor) -> int:
@@ -67,11 +65,11 @@ def _move(tensors: Sequence[Tensor]) -> None:
         # A storage moves once: the parameters of a flat buffer cannot all be aligned.
         for tensor in filter(_is_unsettled, tensors):
             storage = tensor.untyped_storage()
-            setattr(storage, _SETTLED, None)
+            setattr(storage, memory.SETTLED, None)
             if storage.is_shared():
                 continue
             if _torch.view_count(tensor) and not _torch.CAN_SWAP_STORAGE:
-                delattr(storage, _SETTLED)  # it can move once its views are gone
+                delattr(storage, memory.SETTLED)  # it can move once its views are gone
             elif holders.are_all_tensors(tensor):
                 _move_one(tensor)
             elif tensor.nbytes >= _COSTLY_BYTES:
@@ -93,7 +91,7 @@ def _move_one(tensor: Tensor) -> None:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = tensor.new_empty(0).set_(other, *place)
     old = other if has_views else storage
-    setattr(tensor.untyped_storage(), _SETTLED, old if may_be_pointed_at else None)
+    setattr(tensor.untyped_storage(), memory.SETTLED, old if may_be_pointed_at else None)
 
 
 class _Holders:
