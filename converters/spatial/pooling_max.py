@@ -34,39 +34,49 @@ from torch2xla.converters.spatial.windows import (
 Ints = Sequence[int]
 
 
-def _best_of_stack(values: Array, labels: Array, axis: int) -> tuple[Array, Array]:
-    """The maximum along an axis and the label beside it."""
+def _best_of_stack(
+    values: Array, labels: Array, axis: int, first: Array | None = None
+) -> tuple[Array, Array]:
+    """The maximum along an axis, at or after `first`, and the label beside it."""
     # argmax, unlike XLA's max, always sees NaN; but it takes the first, and torch the last.
     best = lax.argmax(values, axis, np.int32)
     if is_float(values.dtype):
         taps = lax.broadcasted_iota(np.int32, values.shape, axis)
         last_nan = jnp.where(jnp.isnan(values), taps, -1).max(axis)
         best = jnp.where(last_nan >= 0, last_nan, best)
-    best = jnp.expand_dims(best, axis)
+    best = jnp.expand_dims(best if first is None else jnp.maximum(best, first), axis)
     value, label = (jnp.take_along_axis(a, best, axis, mode="clip") for a in (values, labels))
     return value.squeeze(axis), label.squeeze(axis)
 
 
-def _pool_axis(x: Array, tap: Array, window: Window, radix: int) -> tuple[Array, Array]:
+def _pool_axis(
+    x: Array, tap: Array, window: Window, radix: int, skips_padding: bool
+) -> tuple[Array, Array]:
     """Pools one axis, and adds the winning tap's number times `radix` to `tap`."""
     lowest = -np.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
+    first = None
+    if skips_padding and window.padding:
+        first = from_axis(-(window.starts() // window.dilation), window.axis, x.ndim)
     if window.taps > MAX_UNROLLED_TAPS:
         numbers = from_axis(lax.iota(np.int32, window.taps) * radix, window.axis + 1, x.ndim + 1)
         stacked = window.stacked(tap, 0) + numbers
-        return _best_of_stack(window.stacked(x, lowest), stacked, window.axis + 1)
+        return _best_of_stack(window.stacked(x, lowest), stacked, window.axis + 1, first)
     values, labels = window.shifted(x, lowest), window.shifted(tap, 0)
     x, tap = values[0], labels[0]
     for i in range(1, window.taps):
         # Selecting, unlike lax.max, gives a tie's whole gradient to one element under jax.grad.
         wins = lax.gt(values[i], x) | lax.ne(values[i], values[i])
+        wins = wins if first is None else wins | (first == i)
         x, tap = lax.select(wins, values[i], x), lax.select(wins, labels[i] + i * radix, tap)
     return x, tap
 
 
-def _max_pool(x: Array, windows: Sequence[Window], index_dtype: Any) -> tuple[Array, Array]:
+def _max_pool(
+    x: Array, windows: Sequence[Window], index_dtype: Any, skips_padding: bool = False
+) -> tuple[Array, Array]:
     tap, radix = lax.full(x.shape, 0, np.int32), 1
     for window in reversed(windows):
-        x, tap = _pool_axis(x, tap, window, radix)
+        x, tap = _pool_axis(x, tap, window, radix, skips_padding)
         radix *= window.taps
     index = lax.full(x.shape, 0, index_dtype)
     for window in windows:
@@ -92,7 +102,9 @@ def max_pool(
     out, index = ctx.out
     rank = spatial_rank(ctx)
     windows = sliding_windows(rank, x.shape, out.shape, kernel_size, stride, padding, dilation)
-    return _max_pool(x, windows, index.dtype)
+    # Where JAX may differentiate this, padding that won a window of -inf would take its gradient.
+    is_ours = ctx.target.is_one_cpu or ctx.target.generation > 0
+    return _max_pool(x, windows, index.dtype, skips_padding=not is_ours)
 
 
 def _per_plane(fn: Any, leading: int) -> Any:

@@ -108,20 +108,69 @@ def test_reassigned_buffers_are_returned_and_attributes_are_not_left_behind():
         def __init__(self):
             super().__init__()
             self.register_buffer("count", torch.zeros(()))
-            self.seen, self.offset = [], torch.ones(2)
+            self.offset, self.table = torch.ones(2), None
 
         def forward(self, x):
-            self.count = self.count + 1
-            self.seen.append(x)
-            self.last = x.mul_(2)
-            return x * self.count + self.offset
+            self.count = self.count + 0.5
+            self.count.data = self.count + 0.5
+            if self.table is None:
+                self.table, self.length = torch.full((2,), 2.0), 2
+            return x * self.table * self.count + self.offset
 
     model = Counter()
     fn, params, buffers = torch2xla.to_jax(model, (torch.ones(2),))
     for count in (1, 2):
         out, buffers = fn(params, buffers, jnp.ones(2))
         assert out.tolist() == [2 * count + 1] * 2
-    assert model.count == 0 and not model.seen and not hasattr(model, "last")
+    assert model.count == 0 and model.table is None and not hasattr(model, "length")
+
+
+def initialise(model, x):
+    if not model.steps:
+        model.total.copy_(x)
+        model.steps = 1
+
+
+WRITES = {
+    "argument": lambda model, x: x.mul_(2),
+    "argument's view": lambda model, x: x[0].zero_(),
+    "counter": lambda model, x: setattr(model, "steps", model.steps + 1),
+    "flag": initialise,
+    "list": lambda model, x: model.seen.append(1),
+    "result": lambda model, x: setattr(model, "loss", x.sum()),
+    "plain tensor": lambda model, x: setattr(model, "plain", model.plain + 1),
+    "plain tensor in place": lambda model, x: model.plain.add_(1),
+    "plain tensor by the input": lambda model, x: model.plain.add_(x.detach()),
+    "plain tensor's view": lambda model, x: model.plain[:1].add_(1),
+    "parameter's data": lambda model, x: model.weight.data.mul_(2),
+    "parameter's new data": lambda model, x: setattr(model.weight, "data", model.weight * 2),
+    "new parameter": lambda model, x: setattr(model, "weight", nn.Parameter(model.weight * 2)),
+    "new buffer": lambda model, x: model.register_buffer("last", x.detach()),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_would_be_dropped_is_refused(write):
+    class Writer(nn.Linear):
+        def forward(self, x):
+            WRITES[write](self, x)
+            return super().forward(x) + self.plain + self.total
+
+    model = Writer(2, 2)
+    model.steps, model.seen, model.plain = 0, [], torch.zeros(2)
+    model.register_buffer("total", torch.zeros(2))
+    with pytest.raises(torch2xla.Error, match="would drop"):
+        torch2xla.to_jax(model, (torch.ones(2),))
+    assert (model.steps, model.seen, model.plain.tolist()) == (0, [], [0, 0])
+
+
+@pytest.mark.parametrize("kernel", [3, 17])
+def test_a_pooling_window_of_minus_infinity_has_torchs_gradient(kernel):
+    pool, x = nn.MaxPool2d(kernel, 2, kernel // 2), torch.full((1, 1, 5, 5), -torch.inf)
+    x[0, 0, 4, 4] = 1 if kernel == 3 else -torch.inf
+    fn, params, buffers = torch2xla.to_jax(pool, (x,))
+    actual = jax.grad(lambda x: fn(params, buffers, x)[0].sum())(array(x))
+    assert_close(actual, torch.autograd.grad(pool(x.requires_grad_()).sum(), x)[0])
 
 
 def test_dropout_follows_rng_key_and_needs_one():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,11 +13,12 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from torch2xla._compat._torch import pytree
-from torch2xla._compat._torch.exporting import backward_names_left_to_jax
+from torch2xla._compat._torch import exporting, is_view, pytree
+from torch2xla.interop.writes import refuse
 from torch2xla.tracing.whole_ops import REPLACEMENTS
 
 _TRACED_FRAMES = 14
+_WRITES = re.compile(r"(?!requires_grad)[a-z].*_|__set(item)?__|__i(?!n[dtv]|ter)[a-z]+__")
 # These read a tensor's shape and dtype, so no gradient could pass through them.
 _IGNORES_VALUES = ("new_", "_like", "__get__", "detach")
 
@@ -39,6 +41,7 @@ class Observer(WholeOps):
         self.steers_gradients = False
         self._paths = {id(module): path for path, module in modules.items()}
         self._replacements = replacements
+        self._foreign_views: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # torch.cond has Dynamo trace its branches
@@ -48,7 +51,17 @@ class Observer(WholeOps):
             Tensor, lambda t: self._replacements.get(id(t), t), (args, kwargs or {})
         )
         last = next(iter(reversed(self.graph.nodes)))
+        name, first = getattr(func, "__name__", ""), args[0] if args else None
+        is_foreign = exporting.is_foreign(first) or id(first) in self._foreign_views
+        if (is_foreign and _WRITES.fullmatch(name)) or exporting.is_foreign(kwargs.get("out")):
+            refuse("a tensor that is neither its buffer nor its argument")
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            if args[0].shape != args[1].shape or args[0].dtype != args[1].dtype:
+                refuse("the shape or dtype of a tensor's .data")
+            func, args = Tensor.copy_, (args[0].data, args[1].detach())
         result = super().__torch_function__(func, types, args, kwargs)
+        if is_foreign and isinstance(result, Tensor) and self._ends_in_view():
+            self._foreign_views[id(result)] = result
         if func is Tensor.register_hook:
             self.steers_gradients = True
         if last.next.op != "root":
@@ -56,6 +69,9 @@ class Observer(WholeOps):
             if not torch.is_grad_enabled() and _reads_tracked_values(func, args, kwargs):
                 self.steers_gradients = True
         return result
+
+    def _ends_in_view(self) -> bool:
+        return is_view(next(iter(reversed(self.graph.nodes))).target)
 
     def _label_after(self, node: fx.Node) -> None:
         frames = list(traceback.walk_stack(inspect.currentframe()))
@@ -75,7 +91,7 @@ def _reads_tracked_values(func: Callable[..., Any], args: Any, kwargs: Any) -> b
 def has_custom_backward(outputs: list[Tensor]) -> bool:
     """Whether a gradient formula of the user's, or a backward hook, leads to these tensors."""
     seen, pending = set(), [output.grad_fn for output in outputs]
-    left_to_jax = backward_names_left_to_jax()
+    left_to_jax = exporting.backward_names_left_to_jax()
     while pending:
         step = pending.pop()
         if step is None or step in seen:

@@ -24,13 +24,14 @@ from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
+from torch2xla.interop import writes
 from torch2xla.interop.caches import as_caches
 from torch2xla.interop.composites import assembled
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
 from torch2xla.lowering.support import DATA_DEPENDENT, Unlowerable
-from torch2xla.tracing.functional import Seeds, trace_joint
+from torch2xla.tracing.functional import Joint, Seeds, trace_joint
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,19 @@ def trace(
         fake_mode = symbolic_arguments[0].fake_mode  # type: ignore[attr-defined]
     else:
         fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with explained(), _torch.neutral_dispatch(), snapshot.installed(call.modes):
-        with fake_mode:
-            fakes = [spec.empty() for spec in specs]
-        fakes[len(call.specs) - len(symbolic_arguments) : len(call.specs)] = symbolic_arguments
-        with fake_mode, exporting.as_compiler(fake_mode), torch.enable_grad():
-            # With no table at all, make_fx would turn each detach into an alias.
-            joint = trace_joint(run, fakes, dict(decompositions or {}))
+
+    def traced(run: _Run) -> Joint:
+        with explained(), _torch.neutral_dispatch(), snapshot.installed(call.modes):
+            with fake_mode:
+                fakes = [spec.empty() for spec in specs]
+            fakes[len(call.specs) - len(symbolic_arguments) : len(call.specs)] = symbolic_arguments
+            with fake_mode, exporting.as_compiler(fake_mode), torch.enable_grad():
+                # With no table at all, make_fx would turn each detach into an alias.
+                return trace_joint(run, fakes, dict(decompositions or {}))
+
+    joint = traced(run)
+    if run.changes_attributes and call.function is None and gradients_of is None:
+        traced(_Run(snapshot, call, seeks_state=True))
     graph = capture(joint.module)
     _, values, gradients = joint.outputs(graph)
     if gradients_of is not None:
@@ -119,9 +126,10 @@ class _Run:
     cotangents: tuple[int, ...]
     # How many random ops the forward pass has.
     draws: int
+    changes_attributes: bool
 
-    def __init__(self, snapshot: Snapshot, call: Call) -> None:
-        self.snapshot, self.call = snapshot, call
+    def __init__(self, snapshot: Snapshot, call: Call, seeks_state: bool = False) -> None:
+        self.snapshot, self.call, self._seeks_state = snapshot, call, seeks_state
 
     def __call__(self, *tensors: Tensor) -> tuple[list[Tensor], Seeds]:
         inputs, cotangents = tensors[: len(self.call.specs)], tensors[len(self.call.specs) :]
@@ -138,13 +146,21 @@ class _Run:
         for name, composite in snapshot.composites.items():
             replacements[id(composite)] = assembled(name, composite, state)
         snapshot.substitute(replacements)
-        versions = list(map(_torch.version, parameters))
+        called = snapshot.model if self.call.function is None else self.call.function
+        observer, before = Observer(snapshot.modules, replacements), writes.attributes(snapshot)
 
-        # A model may write to its arguments, which autograd forbids for a leaf.
-        args, kwargs = as_caches(self.call.structure.fill(t.clone() for t in arguments))
-        with Observer(snapshot.modules, replacements) as observer:
-            called = snapshot.model if self.call.function is None else self.call.function
-            returned = called(*args, **kwargs)
+        def forward() -> tuple[Any, list[Tensor]]:
+            # A model may write to its arguments, which autograd forbids for a leaf.
+            given = [t.clone() for t in arguments]
+            args, kwargs = as_caches(self.call.structure.fill(given))
+            with observer:
+                return called(*args, **kwargs), given
+
+        if self._seeks_state:
+            writes.refuse_state(snapshot, forward, arguments)
+            return [], []
+        returned, given = forward()
+        self.changes_attributes = bool(writes.changed(before, writes.attributes(snapshot)))
         results, self.result = split(plain(returned))
         self.result_count = len(results)
         self.cotangents = tuple(i for i, result in enumerate(results) if result.requires_grad)
@@ -153,11 +169,9 @@ class _Run:
             bool(self.cotangents)
             and (observer.steers_gradients or bool(hooked) or has_custom_backward(results))
         )
-        for name, parameter, version in zip(snapshot.parameters, parameters, versions, strict=True):
-            if _torch.version(parameter) != version:
-                cause = f"The model's forward changes the parameter {name}."
-                remedy = "A pure function updates only buffers: register it as one."
-                raise UnsupportedError(explain(cause, user_line(), remedy))
+        writes.refuse_written("parameter", dict(zip(snapshot.parameters, parameters, strict=True)))
+        if self.call.function is None:
+            writes.refuse_written("argument", {f"#{i}": x for i, x in enumerate(given)}, results)
         self.draws = sum(map(is_random, observer.graph.nodes))
         seeds = zip((results[i] for i in self.cotangents), cotangents, strict=False)
         return [*results, *self._buffers()], list(seeds)

@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import nonstrict_trace
 from torch._dynamo.exc import UserError
 from torch._export.utils import _compiling_state_context
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._guards import TracingContext, tracing
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import (
@@ -18,6 +19,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 __all__ = ["UserError", "nonstrict_trace"]
@@ -49,6 +51,25 @@ def backward_names_left_to_jax() -> tuple[str, ...]:
     """
     ops = (op for op in OPDEFS.values() if op._namespace == "torch2xla" or op._backward_fn is None)
     return tuple(f"GeneratedBackwardFor_{op._namespace}_{op._name}_default" for op in ops)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether this is a real tensor, which a trace takes for a constant."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(
+        value
+    )
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """In the midst of a trace. None for a tensor from outside it."""
+    tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    slot = get_proxy_slot(from_fun(tensor), tracer, None)
+    return slot and slot.proxy.node
+
+
+def constant_of(node: torch.fx.Node) -> Any:
+    """In the midst of a trace."""
+    return getattr(get_proxy_mode().tracer.root, str(node.target))  # type: ignore[union-attr]
 
 
 def has_hooks(parameter: torch.Tensor) -> bool:
