@@ -246,7 +246,7 @@ def test_hooks_see_each_step_once_and_no_padding():
 
 
 @pytest.mark.slow
-def test_a_graph_break_in_the_model_leaves_the_loop_to_python():
+def test_a_graph_break_in_the_users_code_leaves_no_proof_for_a_static_cache():
     model = tiny("gpt2")
     head = model.lm_head.forward
 
@@ -255,7 +255,18 @@ def test_a_graph_break_in_the_model_leaves_the_loop_to_python():
         return head(hidden)
 
     model.lm_head.forward = broken_head
-    assert_generates_as_eager(torch2xla.wrap(model), **prompts(5), max_new_tokens=6)
+    with pytest.warns(FallbackWarning, match="cannot trace it in one graph"), on_xla():
+        actual = torch2xla.wrap(model).generate(**prompts(5), max_new_tokens=4)
+    assert torch.equal(actual, model.generate(**prompts(5), max_new_tokens=4))
+
+
+@pytest.mark.slow
+def test_a_graph_break_in_transformers_leaves_the_loop_to_python():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    model = tiny("llama", rope_parameters=rope, max_position_embeddings=8)
+    expected = copy.deepcopy(model).generate(**prompts(5), max_new_tokens=3)
+    with warnings.catch_warnings(action="error", category=FallbackWarning), on_xla():
+        assert torch.equal(torch2xla.wrap(model).generate(**prompts(5), max_new_tokens=3), expected)
 
 
 @pytest.mark.slow

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
+import torch
+import transformers
 from torch import Tensor
 from transformers import GenerationMixin, cache_utils
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-# "past_key_values" in earlier releases of transformers.
+# Its functions may have torch's decorators.
+_FOLDERS = tuple(os.path.dirname(package.__file__) + os.sep for package in (transformers, torch))
+
+# "past_key_values" in transformers 5.17.
 CACHE = ALL_CACHE_NAMES[0]
 
 # The methods of GenerationMixin that a wrapper replaces.
@@ -17,30 +24,60 @@ RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
 if not hasattr(GenerationMixin, RUN_ENCODER):  # as in transformers 5.17
     RUN_ENCODER = "_prepare_encoder_decoder_kwargs_for_generation"
 
-# Earlier releases have no layers for recurrent state, or models that reach into them.
+# In transformers 5.17, models reach into their recurrent layers, so no others can stand in.
 HAS_RECURRENT_LAYERS = all(
     hasattr(cache_utils.Cache, name) for name in ("get_conv_state", "increase_count")
 )
-RecurrentLayerMixin: Any = getattr(cache_utils, "LinearAttentionCacheLayerMixin", object)
-_RECURRENT_LAYER_NAMES = (
-    "LinearAttentionLayer",
-    "LinearAttentionAndFullAttentionLayer",
-    "LinearAttentionAndSlidingWindowAttentionLayer",
-    "LinearAttentionAndStaticFullAttentionLayer",
-    "LinearAttentionAndStaticSlidingWindowAttentionLayer",
-)
-RECURRENT_LAYERS = tuple(
-    getattr(cache_utils, name, None) for name in _RECURRENT_LAYER_NAMES if HAS_RECURRENT_LAYERS
-)
+RECURRENT_LAYERS = (
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.LinearAttentionAndStaticFullAttentionLayer,
+    cache_utils.LinearAttentionAndStaticSlidingWindowAttentionLayer,
+) * HAS_RECURRENT_LAYERS
 # Their names in a config's `layer_types`.
-RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+RECURRENT_LAYER_TYPES = (
+    {"conv", "linear_attention", "hybrid", "hybrid_sliding"} if HAS_RECURRENT_LAYERS else set()
+)
 # The layer of a block that keeps nothing, such as a hybrid's MLP.
 EMPTY_LAYER = getattr(cache_utils, "DummyLayer", None)
 
 
+def is_own_code(function: Any) -> bool:
+    """Whether transformers wrote it. `functools.wraps` copies a function's names, not its code."""
+    code, inner = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
+    is_own = code is not None and code.co_filename.startswith(_FOLDERS)
+    return is_own and (inner is None or is_own_code(inner))
+
+
+def is_scratch(value: Any) -> bool:
+    """Whether it is a variable that a forward sets for its own layers, and resets afterwards."""
+    package = type(value).__module__.partition(".")[0]
+    return (
+        package in ("transformers", "kernels") and type(value).__name__ == "CompileableContextVar"
+    )
+
+
+def masked_windows(model: Any) -> list[int | None]:
+    """For each layer of the cache, the window that the model's code has a mask for, or None."""
+    config = model.config.get_text_config(decoder=True)
+    sources = {sys.modules.get(kind.__module__) for kind in set(map(type, model.modules()))}
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    kinds = cache_utils.get_layer_types_and_kwargs(config)[0]
+
+    def window(layer: Any, kind: str) -> int | None:
+        mask = "chunked" if kind == "chunked_attention" else "sliding_window"
+        names = (f"create_{mask}_causal_mask", "create_masks_for_generate")
+        is_masked = any(name in vars(source) for source in sources if source for name in names)
+        return getattr(layer, "sliding_window", None) if is_masked else None
+
+    return list(map(window, layers, kinds))
+
+
 def is_stock(model: Any, method: str) -> bool:
     """Whether the model has transformers' own version of a generation method."""
-    return getattr(getattr(model, method), "__func__", None) is getattr(GenerationMixin, method)
+    function = getattr(getattr(model, method), "__func__", None)
+    return function is getattr(GenerationMixin, method) and is_own_code(function)
 
 
 def has_stock_steps(model: Any) -> bool:
@@ -84,12 +121,14 @@ def pad_token(config: Any) -> int:
     return 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
 
-def prefill(model: Any, prompt: Tensor, config: Any, inputs: dict[str, Any]) -> tuple[Any, Any]:
-    """The model's output for the prompt, and its inputs for the next token."""
-    output = model._prefill(prompt, config, inputs)
-    return output, model._update_model_kwargs_for_generation(
-        output, inputs, is_encoder_decoder=model.config.is_encoder_decoder
-    )
+def prefill(model: Any, prompt: Tensor, config: Any, inputs: dict[str, Any]) -> Any:
+    return model._prefill(prompt, config, inputs)
+
+
+def after_step(model: Any, output: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The model's keywords for the next token."""
+    has_encoder = model.config.is_encoder_decoder
+    return model._update_model_kwargs_for_generation(output, inputs, has_encoder)
 
 
 def start_token(config: Any) -> Tensor:

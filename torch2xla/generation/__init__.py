@@ -1,5 +1,1 @@
-"""Hugging Face `generate` on XLA. Imported only for a model that has it."""
-
-from torch2xla.generation.wrapper import Generating
-
-__all__ = ["Generating"]
+"""Hugging Face `generate` on XLA. Only `arrays` can be imported without transformers."""

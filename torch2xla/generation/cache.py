@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
 from transformers import cache_utils as hf
 
 from torch2xla._compat import _transformers
-from torch2xla.generation.buckets import MAX_RESERVED, capacity_bucket, with_rows, zero_padded
 from torch2xla.generation.layers import Layers, dense_copy, is_recurrent, map_layers, map_states
+from torch2xla.generation.padding import cache_size, with_rows, zero_padded
 from torch2xla.runtime import weights
+
+# A cache starts with room for at most this many new tokens, however high the length limit is.
+MAX_RESERVED = 512
 
 _CACHES = (hf.DynamicCache, hf.StaticCache)
 _LAYERS = (
@@ -41,6 +44,24 @@ def why_not_fixed(cache: Any) -> str | None:
     return None
 
 
+def unmasked_window(model: Any, cache: Any) -> int | None:
+    """The least window that only the cache applies. Fixed buffers keep what it would forget."""
+    windows = _windows(_parts(cache)[0])
+    if not any(windows):
+        return None
+    masked = _transformers.masked_windows(model)
+    pairs = zip_longest(windows, masked)
+    # A StaticCache that is shorter than the window has its own length as that.
+    if cache.is_compileable:
+        pairs = ((ours, its and min(its, ours or its)) for ours, its in pairs)  # type: ignore[assignment]
+    return min((ours for ours, its in pairs if ours and ours < (its or ours + 1)), default=None)
+
+
+def _windows(cache: Any) -> list[int | None]:
+    layers = getattr(cache, "layers", ())
+    return [x.get_max_length() if getattr(x, "is_sliding", False) else None for x in layers]
+
+
 def has_recurrent_state(cache: Any) -> bool:
     layers = getattr(cache, "layers", ())
     return any(type(layer) in _transformers.RECURRENT_LAYERS for layer in layers)
@@ -52,7 +73,7 @@ def _parts(cache: Any) -> tuple[Any, ...]:
     return (cache,)
 
 
-class FixedCache(hf.Cache):
+class FixedCache(hf.DynamicCache):
     """Stands in for the cache that `generate` made or was given, and fills that in at the end.
 
     To transformers it looks like a dynamic cache, so masks and inputs arrive unpadded.
@@ -62,27 +83,29 @@ class FixedCache(hf.Cache):
     is_croppable = True
 
     def __init__(self, real: Any, new_tokens: int) -> None:
-        own, *cross = _parts(real)
-        super().__init__(layers=own.layers)
+        hf.Cache.__init__(self, layers=_parts(real)[0].layers)
         self.real, self._reserved = real, min(new_tokens, MAX_RESERVED)
         self.is_kept = _transformers.is_the_callers(real)
+        self.least_capacity = 0
+        self.load()
+
+    def load(self) -> None:
+        """Takes the real cache's contents, with no padding yet."""
+        own, *cross = _parts(self.real)
         self.length = self._first_new = int(own.get_seq_length())
-        self.capacity = self.least_capacity = 0
         # The sequences of the batch, and how many the buffers have. Zero until the first call.
-        self.rows = self.padded_rows = 0
+        self.capacity = self.rows = self.padded_rows = 0
         self.own: Layers = read(own)
         self.cross: Layers | None = read(cross[0]) if cross else None
         self.is_recurrent = is_recurrent(self.own)
         # The encoder's length without padding. None while the real cache needs nothing of `cross`.
         self.cross_length: int | None = None
-        # The object that runs the model over this cache.
-        self.decoder: Any = None
 
     def reserve(self, length: int) -> None:
         """Makes room for `length` tokens. New buffers take the expected new tokens too."""
         if length > self.capacity:
             wanted = length if self.capacity else length + self._reserved
-            self.capacity = capacity_bucket(max(wanted, self.least_capacity), self.is_kept)
+            self.capacity = cache_size(max(wanted, self.least_capacity), self.is_kept)
             self.own = map_layers(self.own, self._in_new_buffer)
 
     def set_rows(self, rows: int, padded_rows: int) -> None:
@@ -125,6 +148,7 @@ class FixedCache(hf.Cache):
         if self.cross and self.cross_length is not None:
             _append(cross[0], self.cross, self.rows, 0, self.cross_length)
             self.real.is_updated.update(dict.fromkeys(range(len(self.cross)), True))
+        self._first_new, self.cross_length = self.length, None
         return self.real
 
 

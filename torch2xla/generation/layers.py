@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    EncoderDecoderCache,
+    LinearAttentionCacheLayerMixin,
+)
 
-from torch2xla._compat import _transformers
 from torch2xla.runtime import weights
 
 # For each layer its keys and values, and for a recurrent one also its convolution's last inputs
@@ -73,7 +77,7 @@ class FixedLayer(CacheLayerMixin):
         return self.keys, self.values
 
 
-class RecurrentLayer(FixedLayer, _transformers.RecurrentLayerMixin):  # type: ignore[name-defined]
+class RecurrentLayer(FixedLayer, LinearAttentionCacheLayerMixin):
     """Also updates a convolution's inputs and a state in place. It may never get any keys."""
 
     record_past = False

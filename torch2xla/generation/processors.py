@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as hf
 
-from torch2xla.generation.buckets import edge_padded
+from torch2xla.generation.padding import edge_padded
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 

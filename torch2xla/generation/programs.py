@@ -1,34 +1,56 @@
-"""The compiled steps of one wrapped model, one for each set of padded shapes."""
+"""The compiled steps of one wrapped model, and the evidence that each may run on padded inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch2xla import backend
+from torch2xla._compat import _transformers
 from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.bounded import BoundedTable
+from torch2xla.errors import summary
 from torch2xla.frontend.compiler import Entry
 from torch2xla.frontend.settings import Settings
-from torch2xla.generation.recurrent import prompt_step
-from torch2xla.generation.steps import decode_step, forward_step
-from torch2xla.generation.warming import History
+from torch2xla.generation.evidence import (
+    Axis,
+    Evidence,
+    Unproved,
+    foreign_parts,
+    is_library_code,
+    is_transformers_file,
+)
+from torch2xla.generation.proof import sizes_seen
+from torch2xla.graph.ops import op_name, placeholders, where
+from torch2xla.graph.spec import spec_of
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import weights
-from torch2xla.runtime.precompile import warm_graphs
 
 # A tensor's place among a step's arguments, and one of its dimensions.
 Dimension = tuple[str, int]
 
-_WHOLE_CALLS = (forward_step, prompt_step)
 
-# The arguments of the step that is being called, and the dimensions to trace as symbols.
-_current_call: ContextVar[tuple[Any, frozenset[Dimension]]] = ContextVar("current_call")
+class Request(NamedTuple):
+    """One call of a step."""
+
+    step: Callable[..., Any]
+    args: tuple[Any, ...]
+    # The model's keywords. With `key`, their shapes settle those of all the `args`.
+    inputs: dict[str, Any]
+    # The size of each axis that may have padding.
+    padded: dict[Axis, int]
+    # None for inputs of any shape, which the `new_shapes` option decides on. Others always compile.
+    key: Hashable | None = ()
+    # Whether the caller runs the step again for as long as its last result is true.
+    repeats: bool = False
+    # Whether one trace can serve several sizes. A scan's code depends on its length.
+    shares_traces: bool = True
 
 
 class _Route(NamedTuple):
@@ -44,6 +66,10 @@ class _Route(NamedTuple):
         return all(n > 1 if d in self.symbolic else n == self.sizes[d] for d, n in sizes.items())
 
 
+# For a trace: the call, and the dimensions to make symbols, or None for those that are padded.
+_current: ContextVar[tuple[Request, Evidence, frozenset[Dimension] | None]] = ContextVar("current")
+
+
 class Programs:
     """A step's first shape is traced statically, which is quickest. Later ones share a trace.
 
@@ -52,53 +78,71 @@ class Programs:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self.options = settings, settings.options
+        self.settings = settings
         exact = {**settings.given, "new_shapes": "compile", "buckets": None}
-        self._exact = Settings(settings.fullgraph, False, exact)
+        self.exact = Settings(settings.fullgraph, False, exact, settings.snapshot)
         self._routes: BoundedTable[Hashable, _Route] = BoundedTable()
-        self._unbucketed: BoundedTable[Hashable, Entry] = BoundedTable()
-        self.history = History()
+        self._entries: BoundedTable[Hashable, Entry] = BoundedTable()
+        self._evidence: BoundedTable[Hashable, Evidence] = BoundedTable()
         # For a recurrent model, why its prompts cannot be padded, or None.
         self.padding_trials: BoundedTable[Hashable, str | None] = BoundedTable()
 
-    def warm_up(self, wrap: Callable[[Any], Any]) -> None:
-        if (model := self.history.model()) is not None:
-            self.history.rehearse(wrap(model))
-        warm_graphs(self._exact.options)
+    def evidence(self, model: Any) -> Evidence:
+        parts = foreign_parts(model)
+        if parts and not dynamo.traces_every_frame():
+            return Evidence((), True, dict.fromkeys(Axis, "Dynamo is set not to trace it"))
+        layers = (n for n, kind in parts if getattr(kind, "__module__", "").startswith("torch."))
+        return self._evidence.obtain(parts, lambda: Evidence(tuple(layers), bool(parts)))
 
-    def bucketed(self, step: Callable[..., Any], inputs: Any, *sizes: int) -> Callable[..., Any]:
-        """For inputs that take few shapes, which therefore always compile.
+    def run(self, request: Request, evidence: Evidence) -> Any:
+        """Raises Unproved, with nothing run, if the model might see the request's padding."""
+        step, symbolic = request.step, None
+        settings = self.settings if request.key is None else self.exact
+        if is_proving := evidence.needs_proof and bool(request.padded):
+            key = step, evidence, frozenset(request.padded), request.key is None
+            entry = self._entries.obtain(key, lambda: _entry(request, _whole(settings), _proved))
+        elif request.key is None:
+            symbolic = frozenset[Dimension]()
+            entry = self._entries.obtain(step, lambda: _entry(request, settings, _recognised))
+        else:
+            leaves = pytree.tree_leaves(request.inputs)
+            shapes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
+            route = self._routes.obtain((step, shapes, request.key), lambda: self._route(request))
+            entry, symbolic = route.entry, route.symbolic
+        token = _current.set((request, evidence, symbolic))
+        try:
+            return entry(*request.args)
+        except dynamo.TRACING_ERRORS as error:
+            if not is_proving:
+                raise
+            evidence.has_effects = True
+            reason = f"Dynamo cannot trace it in one graph ({summary(error)})"
+            evidence.shown |= dict.fromkeys(request.padded, reason)
+            raise Unproved from None
+        finally:
+            _current.reset(token)
 
-        The shapes of `inputs` and the `sizes` must settle those of all of the step's arguments.
-        """
-        leaves = pytree.tree_leaves(inputs)
-        key = (step, tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor)), sizes)
-
-        def run(*args: Any) -> Any:
-            route = self._routes.obtain(key, lambda: self._route(step, args))
-            token = _current_call.set((args, route.symbolic))
-            try:
-                return route.entry(*args)
-            finally:
-                _current_call.reset(token)
-
-        return run
-
-    def unbucketed(self, step: Callable[..., Any]) -> Entry:
-        """For inputs of any shape, which the `new_shapes` option decides on."""
-        return self._unbucketed.obtain(step, lambda: Entry(step, self._settings, _compile_step))
-
-    def _route(self, step: Callable[..., Any], args: Any) -> _Route:
-        sizes = {(path, d): n for path, x in _tensors(args) for d, n in enumerate(x.shape)}
+    def _route(self, request: Request) -> _Route:
+        sizes = {(path, d): n for path, x in _tensors(request.args) for d, n in enumerate(x.shape)}
         routes = (route for _, route in self._routes.items())
-        alike = [r for r in routes if r.step is step and r.sizes.keys() == sizes.keys()]
+        alike = [r for r in routes if r.step is request.step and r.sizes.keys() == sizes.keys()]
         if (known := next((route for route in alike if route.suits(sizes)), None)) is not None:
             return known._replace(sizes=sizes)
         changed = (d for route in alike for d, n in sizes.items() if route.sizes[d] != n > 1)
-        # A scan's code depends on its length, so a symbol would not spare the next trace.
-        is_static = self._settings.dynamic is False or step is prompt_step
+        is_static = self.settings.dynamic is False or not request.shares_traces
         symbolic = frozenset(() if is_static else changed)
-        return _Route(step, Entry(step, self._exact, _compile_step, _marked), sizes, symbolic)
+        return _Route(request.step, _entry(request, self.exact, _recognised), sizes, symbolic)
+
+
+def _whole(settings: Settings) -> Settings:
+    """What runs after a graph break is out of a proof's sight."""
+    whole = Settings(True, settings.dynamic, settings.given, settings.snapshot)
+    object.__setattr__(whole, "options", settings.options)  # by which warm_up finds the graphs
+    return whole
+
+
+def _entry(request: Request, settings: Settings, check: Callable[..., Any]) -> Entry:
+    return Entry(request.step, settings, check, _while_tracing)
 
 
 def _tensors(args: Any) -> Iterator[tuple[str, Tensor]]:
@@ -106,25 +150,111 @@ def _tensors(args: Any) -> Iterator[tuple[str, Tensor]]:
     return ((pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor))
 
 
-def _marked() -> AbstractContextManager[None]:
-    args, symbolic = _current_call.get()
-    return dynamo.symbolic_meanwhile(
-        [(x, d) for path, x in _tensors(args) for d in range(x.ndim) if (path, d) in symbolic]
-    )
+@contextmanager
+def _while_tracing() -> Iterator[None]:
+    request, evidence, symbolic = _current.get()
+    marks = [
+        (x, d)
+        for path, x in _tensors(request.args)
+        for d, size in enumerate(x.shape)
+        if (size in request.padded.values() if symbolic is None else (path, d) in symbolic)
+    ]
+    with ExitStack() as stack:
+        if evidence.needs_proof:  # or a counter would have each token traced again
+            stack.enter_context(dynamo.config.patch(allow_unspec_int_on_nn_module=True))
+        stack.enter_context(dynamo.symbolic_meanwhile(marks))
+        yield
 
 
-def _compile_step(module: torch.fx.GraphModule, example_inputs: Any, options: Options) -> Any:
-    # After a graph break no graph is a whole step, and the caller's own loop does the repeating.
-    is_loop = dynamo.is_whole_frame(module, decode_step.__name__)
-    contract = Contract(disposable_state=True, repeats=is_loop)
-    run = backend.compile_dynamo_graph(module, example_inputs, options, contract)
-    if is_loop or any(dynamo.is_whole_frame(module, f.__name__) for f in _WHOLE_CALLS):
+def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
+    """Compiles a step that was traced at sizes of its own, if only transformers' code ran."""
+    run = _compiled(module, examples, options)
+    if all(map(is_library_code, dynamo.traced_code())):
         return run
 
-    def run_and_fetch(*inputs: Any) -> Any:
-        """PyTorch goes on from here, and may read the cache."""
-        results = run(*inputs)
-        weights.fetch(*inputs)
-        return results
+    def run_unless_padded(*inputs: Any) -> Any:
+        request, evidence, _ = _current.get()
+        evidence.needs_proof = True
+        if request.padded:
+            raise Unproved
+        return run(*inputs)
 
-    return run_and_fetch
+    return run_unless_padded
+
+
+def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
+    """Compiles a step that was traced with a symbol for each padded size, if it sees none."""
+    request, evidence, _ = _current.get()
+    shown = _shown_in_python(request.padded)
+    graphs: list[fx.Graph] = []
+
+    def build(graph: fx.Graph, **keywords: Any) -> Any:
+        graphs.append(graph)
+        return backend.build_graph(graph, **keywords)
+
+    run = _compiled(module, examples, options, builder=build)
+    if not graphs:
+        shown = dict.fromkeys(request.padded, "torch cannot trace it to aten ops")
+    sizes = dynamo.symbolic_sizes()
+    for graph in graphs[:1]:
+        masks = _masks(graph, examples, request.inputs)
+        for node, symbols in sizes_seen(graph, masks, evidence.foreign):
+            for axis in _axes(request.padded, map(sizes.get, symbols)):
+                shown.setdefault(axis, f"{op_name(node.target)} at {where(node)} would see it")
+    if not shown:
+        return run
+
+    def refuse(*inputs: Any) -> Any:
+        evidence.shown |= shown
+        raise Unproved
+
+    return refuse
+
+
+def _shown_in_python(padded: dict[Axis, int]) -> dict[Axis, str]:
+    sizes = dynamo.symbolic_sizes()
+    fixed = set(padded.values()) - {n for symbol, n in sizes.items() if dynamo.is_open(symbol)}
+    shown = dict.fromkeys(_axes(padded, fixed), "its code depends on the size")
+    for symbols, file in dynamo.size_tests():
+        if not is_transformers_file(file):
+            axes = _axes(padded, map(sizes.get, symbols))
+            shown |= dict.fromkeys(axes, f"{file} tests the size")
+    if (kept := dynamo.side_effects(_transformers.is_scratch)) is not None:
+        axes = _axes(padded, map(sizes.get, kept)) | (padded.keys() & {Axis.ROWS, Axis.TOKENS})
+        shown |= dict.fromkeys(axes, "its Python code keeps values from the call")
+    return shown
+
+
+def _axes(padded: dict[Axis, int], sizes: Any) -> set[Axis]:
+    """A size that two axes share stands for both."""
+    sizes = set(sizes)
+    return {axis for axis, size in padded.items() if size in sizes}
+
+
+def _masks(graph: fx.Graph, examples: Sequence[Any], inputs: dict[str, Any]) -> list[fx.Node]:
+    """Matched among the int64 inputs, since a quantized weight becomes several inputs."""
+    masks = {id(value) for name, value in inputs.items() if name.endswith("attention_mask")}
+    given = (x for x in examples if getattr(x, "dtype", None) == torch.int64)
+    taken = (n for n in placeholders(graph) if getattr(spec_of(n), "dtype", None) == torch.int64)
+    return [node for node, x in zip(taken, given, strict=False) if id(x) in masks]
+
+
+def _compiled(
+    module: fx.GraphModule, examples: Sequence[Any], options: Options, **more: Any
+) -> Any:
+    request, evidence, _ = _current.get()
+    is_whole = dynamo.is_whole_frame(module, request.step)
+    has_effects = dynamo.side_effects(_transformers.is_scratch) is not None
+    evidence.has_effects |= has_effects and evidence.needs_proof
+    # Otherwise the caller's own loop does the repeating, and Python runs for each token.
+    repeats = request.repeats and is_whole and not has_effects
+    contract = Contract(disposable_state=True, repeats=repeats)
+    run = backend.compile_dynamo_graph(module, examples, options, contract, **more)
+    return run if is_whole else partial(_run_and_fetch, run)
+
+
+def _run_and_fetch(run: Callable[..., Any], *inputs: Any) -> Any:
+    """PyTorch goes on from here, and may read the cache."""
+    results = run(*inputs)
+    weights.fetch(*inputs)
+    return results

@@ -14,17 +14,11 @@ import torch
 from torch import Tensor
 
 from torch2xla.generation.layers import Layers, contents, make_cache, map_layers
-from torch2xla.generation.steps import CACHE, DECODER_ONLY, fields_of
+from torch2xla.generation.padding import DECODER_ONLY
+from torch2xla.generation.steps import CACHE, fields_of
 
 _NAMES = DECODER_ONLY
-# The dimension that has an entry for each token.
-_INPUTS = {
-    _NAMES.ids: 1,
-    _NAMES.embeds: 1,
-    _NAMES.mask: 1,
-    _NAMES.positions: -1,
-    "token_type_ids": 1,
-}
+_INPUTS = {**_NAMES.token_dims, _NAMES.mask: 1}
 
 
 def prompt_step(model: Any, inputs: dict[str, Any], blank: Layers, length: Tensor) -> Any:

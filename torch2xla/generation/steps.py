@@ -6,22 +6,33 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
-from torch2xla._compat._transformers import CACHE
+from torch2xla._compat._transformers import CACHE, pad_token
 from torch2xla.generation.layers import Layers, contents, make_cache
+from torch2xla.generation.padding import DECODER_ONLY, ENCODER_DECODER
 
 
-class Names(NamedTuple):
-    """What a model calls its decoder's inputs."""
+class Rules(NamedTuple):
+    """What `generate` made of its settings."""
 
-    ids: str
-    embeds: str
-    mask: str
-    positions: str
+    processors: Any
+    criteria: Any
+    config: Any
+    max_length: int
+    # The end tokens, or one that is never chosen.
+    stops: list[int]
+    pad: int
 
-
-DECODER_ONLY = Names("input_ids", "inputs_embeds", "attention_mask", "position_ids")
-ENCODER_DECODER = Names(*(f"decoder_{name}" for name in DECODER_ONLY))
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Rules:
+        """From a search's keywords."""
+        criteria, config = keywords["stopping_criteria"], keywords["generation_config"]
+        limits = [c.max_length for c in criteria if type(c) is MaxLengthCriteria]
+        ends = (c.eos_token_id.flatten() for c in criteria if type(c) is EosTokenCriteria)
+        stops = [token for tokens in ends for token in tokens.tolist()] or [-1]
+        rest = min(limits, default=0), stops, pad_token(config)
+        return cls(keywords["logits_processor"], criteria, config, *rest)
 
 
 def fields_of(output: Any) -> dict[str, Any]:
@@ -38,6 +49,21 @@ def forward_step(
     made_own = contents(own_cache) if slots is None else []
     made_cross = [] if cross is None or cross else contents(cache.cross_attention_cache)
     return type(output), fields_of(output), made_own, made_cross
+
+
+def begin_run(
+    token: Tensor, unfinished: Tensor, rules: Rules, size: int, past: Tensor, steps: Tensor
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """`decode_step`'s state and plan for up to `size` steps. Rows past `unfinished` are padding."""
+    rows = torch.arange(len(token), device=token.device).clamp(max=len(unfinished) - 1)
+    state = {
+        "count": token.new_tensor(0),
+        "token": token.new_empty(token.shape).copy_(token),
+        "chosen": token.repeat(1, size),
+        "unfinished": unfinished[rows],
+    }
+    ends = {"stops": token.new_tensor(rules.stops), "pad": token.new_tensor(rules.pad)}
+    return state, {"past": past, "steps": steps, "rows": rows, **ends, "noise": None}
 
 
 def decode_step(
@@ -68,7 +94,9 @@ def decode_step(
         scores = scores.softmax(-1)
         torch._assert_async(~scores.isnan().any(), "probability tensor contains `inf` or `nan`")
         scores = scores / plan["noise"].index_select(0, count.view(1))[0]
-    token = torch.where(state["unfinished"], scores.argmax(-1), plan["pad"])[:, None]
+    token = torch.where(state["unfinished"], scores.argmax(-1), plan["pad"])
+    # A row of padding follows the last real one, so it is fed no token that eager never sees.
+    token = token[plan["rows"]][:, None]
 
     chosen = state["chosen"].index_copy(1, count.view(1), token)
     unfinished = state["unfinished"] & (token != plan["stops"]).all(1)

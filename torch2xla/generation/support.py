@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache
 
 from torch2xla._compat import _transformers
 from torch2xla._compat._torch import pytree
 
 _PLAIN_INPUT_PREPARERS = (
+    "GenerationMixin",
     # It adds only position ids, which count up as the loop's do.
     "WhisperForConditionalGeneration",
     # These drop the mask after the prompt.
@@ -25,8 +25,6 @@ _PLAIN_INPUT_PREPARERS = (
 def why_not_static(model: Any) -> str | None:
     """Why the model cannot run over a padded cache, or None."""
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
-    if not hasattr(Cache, "get_query_offset"):
-        return "this release of transformers is too old"
     if not (_transformers.declares_static_cache(model) or _is_all_recurrent(config)):
         return f"{name} does not declare support for one"
     if (attention := _transformers.attention_kind(config)) not in ("sdpa", "eager"):
@@ -41,18 +39,14 @@ def why_not_static(model: Any) -> str | None:
 def _is_all_recurrent(config: Any) -> bool:
     """Such models, among them Mamba, have a fixed state without declaring it."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    return (
-        _transformers.HAS_RECURRENT_LAYERS
-        and bool(kinds)
-        and kinds <= _transformers.RECURRENT_LAYER_TYPES
-    )
+    return bool(kinds) and kinds <= _transformers.RECURRENT_LAYER_TYPES
 
 
 def has_plain_inputs(model: Any) -> bool:
     """Whether the model's inputs for one token are the usual function of those for the last."""
-    preparer = getattr(model.prepare_inputs_for_generation, "__qualname__", "")
-    is_plain = preparer.removesuffix(".prepare_inputs_for_generation") in _PLAIN_INPUT_PREPARERS
-    return is_plain or _transformers.is_stock(model, "prepare_inputs_for_generation")
+    preparer = model.prepare_inputs_for_generation
+    owner = getattr(preparer, "__qualname__", "").removesuffix(".prepare_inputs_for_generation")
+    return owner in _PLAIN_INPUT_PREPARERS and _transformers.is_own_code(preparer)
 
 
 def position_limit(model: Any) -> int:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import exporting, pytree
 from torch2xla.errors import Error, explain, user_line
+from torch2xla.generation import arrays as caches
 from torch2xla.graph.ops import placeholders
-from torch2xla.interop import caches
 from torch2xla.interop.observer import WholeOps
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import explained

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,18 +15,21 @@ from torch2xla._compat import _jax, _torch
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import jax_dtype
 from torch2xla.errors import CompileError, Error, OptionError, explain, summary, user_line
+from torch2xla.generation.arrays import as_tuples
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
-from torch2xla.interop.arrays import to_numpy
-from torch2xla.interop.caches import as_tuples
+from torch2xla.interop.arrays import check_representable, to_numpy
 from torch2xla.interop.dimensions import DimensionRules, Dimensions, dimensions
+from torch2xla.interop.evaluation import spoiled_unless
 from torch2xla.interop.jax_function import ModelFunction, State, default_platform
 from torch2xla.interop.program import PureFunction
 from torch2xla.interop.snapshot import Snapshot
+from torch2xla.interop.stage import Stage
 from torch2xla.interop.trace import trace
 from torch2xla.interop.trees import split
 from torch2xla.lowering.pipeline import prepare
+from torch2xla.module import wrap
 from torch2xla.options import PLATFORMS
 from torch2xla.passes.decompositions import find_decomposition
 
@@ -93,17 +97,24 @@ def export_generate(
     `generate`'s tokens, padded to the length limit. With `embed_weights=False`, it first takes the
     params and buffers that `to_jax` returns.
     """
-    from torch2xla.interop.generating.function import Generation
-    from torch2xla.interop.generating.search import find_search
+    # These need transformers.
+    from torch2xla.generation.export import function, limits
+    from torch2xla.generation.export.search import find_search
 
     platforms, snapshot = _checked_platforms(platforms), Snapshot(model)
     if embed_weights:
         _check_size(snapshot)
     search = find_search(snapshot.model, inputs, settings)
-    generation = Generation(snapshot, search, inputs, _target(platforms, folds_rows=True))
+    for name, tensor in inputs.items():
+        check_representable(tensor, f"inputs[{name!r}]")
+    wrapper = wrap(limits.without_adapter(snapshot.model))
+    limits.check_foreign_code(wrapper, inputs, bool(search.blank))
+    stage = partial(Stage, snapshot, _target(platforms, folds_rows=True))
+    generation = function.Generation(snapshot.model, search, inputs, stage)
 
     def generate(params: State, buffers: State, *arrays: Array) -> Array:
-        return generation(_in_order(snapshot, params, buffers), *arrays)
+        tokens, ok = generation(_in_order(snapshot, params, buffers), *arrays)
+        return spoiled_unless(ok, tokens)
 
     return _export(generate, snapshot, embed_weights, platforms, generation.signature(), {})
 

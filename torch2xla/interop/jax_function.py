@@ -17,8 +17,8 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import TORCH_DTYPES, jax_dtype
 from torch2xla.errors import Error, explain, user_line
+from torch2xla.generation import arrays as caches
 from torch2xla.graph.spec import TensorSpec, dense_strides
-from torch2xla.interop import caches
 from torch2xla.interop.arrays import check_representable, narrowed, to_array
 from torch2xla.interop.evaluation import mesh_of, with_auto_axes
 from torch2xla.interop.program import PureFunction

@@ -19,13 +19,13 @@ from torch2xla._compat._torch import exporting
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
+from torch2xla.generation.arrays import as_caches
 from torch2xla.graph.capture import capture
 from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import symbols_of
 from torch2xla.interop import writes
-from torch2xla.interop.caches import as_caches
 from torch2xla.interop.composites import assembled
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot

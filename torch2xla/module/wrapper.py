@@ -244,6 +244,6 @@ def _mixins(cls: type) -> tuple[type, ...]:
     generation = sys.modules.get("transformers.generation.utils")
     if generation is None or not issubclass(cls, generation.GenerationMixin):
         return ()
-    from torch2xla.generation import Generating
+    from torch2xla.generation.wrapper import Generating
 
     return (Generating,)

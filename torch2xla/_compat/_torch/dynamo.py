@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import threading
 import traceback
@@ -11,16 +12,18 @@ from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
+import sympy
 import torch
-from torch._dynamo import config, eval_frame, utils
+from torch._dynamo import config, eval_frame, exc, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardBuilder, install_guard
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.source import AttrSource, RandomValueSource
+from torch._dynamo.source import AttrSource, RandomValueSource, TensorProperty
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from torch.distributions import Distribution
 from torch.nn.modules import module as nn_module
 
@@ -33,6 +36,12 @@ GLOBAL_HOOKS = (
     nn_module._global_forward_hooks,
     nn_module._global_backward_pre_hooks,
     nn_module._global_backward_hooks,
+)
+
+# What Dynamo raises, with nothing run, for code that it cannot trace under fullgraph=True.
+TRACING_ERRORS = (
+    *(exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.UncapturedHigherOrderOpError),
+    *(exc.InternalTorchDynamoError, exc.FailOnRecompileLimitHit),
 )
 
 # Keeps our graphs from counting towards the limit of a user's own torch.compile of the same code.
@@ -145,6 +154,11 @@ def stance() -> str:
     return eval_frame._stance.stance
 
 
+def traces_every_frame() -> bool:
+    is_off = config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return not is_off and stance() in ("default", "fail_on_recompile")
+
+
 def graph_count(code: CodeType) -> int:
     return len(eval_frame._debug_get_cache_entry_list(code))
 
@@ -168,11 +182,72 @@ def skip_cleanup_at_exit() -> None:
     CleanupManager.instance.clear()
 
 
-def is_whole_frame(module: torch.fx.GraphModule, function_name: str) -> bool:
-    """Whether the graph being compiled is all of the named function, with no graph break."""
-    traced = torch._guards.TracingContext.get_traced_code()
+def traced_code() -> list[CodeType]:
+    """The code behind the graph that is being compiled: its frame's, then all that was inlined."""
+    return utils.get_traced_code() or []
+
+
+def is_whole_frame(module: torch.fx.GraphModule, function: Any) -> bool:
+    """Whether the graph being compiled is all of the function, with no graph break."""
     reason: Any = module.compile_subgraph_reason
-    return traced is not None and traced[0].co_name == function_name and not reason.graph_break
+    return traced_code()[0].co_code == function.__code__.co_code and not reason.graph_break
+
+
+def side_effects(is_harmless: Callable[[Any], bool]) -> set[sympy.Symbol] | None:
+    """None if Python has nothing to do for the graph being compiled but return its results.
+
+    Otherwise, the symbols in the sizes and numbers that it stores.
+    """
+    tracer: Any = InstructionTranslator.current_tx()
+    effects, found = tracer.output.side_effects, set()
+    changed = [
+        variable
+        for variable in effects._get_modified_vars()
+        if not isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew))
+        and not is_harmless(vars(variable).get("value"))
+    ]
+
+    def note(variable: Any) -> None:
+        if (proxy := vars(variable).get("proxy")) is not None:
+            value = proxy.node.meta.get("example_value")
+            numbers = value.shape if isinstance(value, torch.Tensor) else [value]
+            found.update(*(n.node.expr.free_symbols for n in numbers if hasattr(n, "node")))
+        if variable not in seen:
+            seen.add(variable)
+            VariableTracker.visit(note, effects.store_attr_mutations.get(variable))
+
+    seen: set[Any] = set()
+    VariableTracker.visit(note, [changed, tracer.debug_locals])
+    return found if changed or tracer.debug_locals or tracer.output.random_calls else None
+
+
+def _shape_env() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def symbolic_sizes() -> dict[sympy.Symbol, int]:
+    """The inputs' sizes that the graph being compiled was given symbols for, and their values."""
+    env = _shape_env()
+    return {
+        symbol: int(env.backed_var_to_val[symbol])
+        for symbol, sources in env.var_to_sources.items()
+        if any(getattr(source, "prop", None) is TensorProperty.SIZE for source in sources)
+    }
+
+
+def is_open(symbol: sympy.Symbol) -> bool:
+    """False once the trace has fixed it at its value."""
+    return not _shape_env().replace(symbol).is_number
+
+
+def size_tests() -> Iterator[tuple[set[sympy.Symbol], str]]:
+    """The symbols that each guard so far is about, and the file that caused it."""
+    env = _shape_env()
+    for guard in env.guards:
+        # To match two sizes is no test of either.
+        is_match = isinstance(guard.expr, sympy.Eq) and all(a.free_symbols for a in guard.expr.args)
+        if (place := guard.sloc.maybe_user_loc) is not None and not is_match:
+            yield guard.expr.free_symbols, place.rpartition("  # ")[2].rpartition(":")[0]
 
 
 def traced_frame() -> tuple[str, int, str]:
@@ -212,19 +287,17 @@ def guard_requires_grad(module: torch.fx.GraphModule) -> None:
             install_guard(flag.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
-def has_users_hooks(model: torch.nn.Module) -> bool:
-    """Whether a call of the model runs a forward hook that is neither ours nor transformers'."""
-    tables = [t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
-    return any(
-        not (getattr(hook, "__module__", None) or "").startswith(("transformers.", "torch2xla."))
-        for table in (*GLOBAL_HOOKS[:2], *tables)
-        for hook in table.values()
-    )
+def forward_hooks(module: torch.nn.Module) -> tuple[Any, ...]:
+    return *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+
+
+def global_forward_hooks() -> list[Any]:
+    return [hook for table in GLOBAL_HOOKS[:2] for hook in table.values()]
 
 
 def traced_files() -> set[str]:
     """The source files behind the graph that is being compiled."""
-    return {code.co_filename for code in utils.get_traced_code() or ()}
+    return {code.co_filename for code in traced_code()}
 
 
 @contextmanager

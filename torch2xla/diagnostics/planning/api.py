@@ -148,7 +148,7 @@ def _call(
         for _ in range(progress.accumulate):
             step(*args, **kwargs)
     elif (model := _generating_model(target)) is not None:
-        from torch2xla.generation.warming import at_full_length  # which needs transformers
+        from torch2xla.generation.rehearsals import at_full_length  # which needs transformers
 
         with at_full_length():
             wrapped(model).generate(*args, **kwargs)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla._compat import _transformers
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
 from torch2xla.generation.cache import has_recurrent_state, read
+from torch2xla.generation.export import limits
 from torch2xla.generation.layers import Layers
-from torch2xla.generation.steps import CACHE
+from torch2xla.generation.steps import CACHE, Rules
 from torch2xla.generation.support import has_tensors
-from torch2xla.interop.generating import limits
 
 # The exported function computes these for each call.
 _RECOMPUTED = ("attention_mask", "position_ids", "token_type_ids", "encoder_outputs")
@@ -25,8 +24,7 @@ _RECOMPUTED = ("attention_mask", "position_ids", "token_type_ids", "encoder_outp
 class Search:
     """The search that `generate` would run for the example."""
 
-    config: Any
-    processors: list[Any]
+    rules: Rules
     # What the decoder starts from, with a row for each sequence that is returned.
     prompt: Tensor
     # The model's keywords that are the same in each call, and the names of the others.
@@ -37,9 +35,6 @@ class Search:
     # The place in the prompt for the language, if Whisper has to tell it from the sound.
     language_slot: int | None
     is_whisper: bool
-    pad: int
-    # The end tokens, or one that is never chosen.
-    stops: list[int]
     # A recurrent model's layers before its first token. Empty for any other model.
     blank: Layers
 
@@ -58,9 +53,10 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
     limits.check_inputs(model, inputs)
     limits.check_settings(outer, settings)
     prompt, keywords, has_run = _until_search(outer, model, inputs, settings)
-    config, processors = keywords.pop("generation_config"), keywords.pop("logits_processor")
-    criteria, cache = keywords.pop("stopping_criteria"), keywords.pop(CACHE, None)
-    limits.check_search(model, prompt, processors, criteria, config, cache)
+    rules, cache = Rules.of(keywords), keywords.pop(CACHE, None)
+    config = keywords.pop("generation_config")
+    del keywords["logits_processor"], keywords["stopping_criteria"]
+    limits.check_search(model, prompt, rules, cache)
 
     computed = tuple(name for name in _RECOMPUTED if keywords.pop(name, None) is not None)
     for name, value in keywords.items():
@@ -80,16 +76,13 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
     if limits.is_whisper(model) and has_run and "decoder_input_ids" not in inputs:
         slot = 1 + (0 if settings.get("prompt_ids") is None else len(settings["prompt_ids"]))
     return Search(
-        config,
-        list(processors),
+        rules,
         prompt.clone(),
         keywords,
         computed,
         counts_new_tokens,
         slot,
         limits.is_whisper(model),
-        _transformers.pad_token(config),
-        [-1] if (eos := config.eos_token_id) is None else torch.as_tensor(eos).flatten().tolist(),
         blank,
     )
 

@@ -16,10 +16,13 @@ from transformers import DynamicCache
 from transformers.generation import EosTokenCriteria, StoppingCriteria, StoppingCriteriaList
 
 from torch2xla.bounded import BoundedTable
-from torch2xla.generation import buckets
-from torch2xla.generation.cache import FixedCache
-from torch2xla.generation.steps import CACHE, DECODER_ONLY, ENCODER_DECODER
+from torch2xla.generation.cache import MAX_RESERVED, FixedCache
+from torch2xla.generation.padding import DECODER_ONLY, ENCODER_DECODER, cache_size, prompt_size
+from torch2xla.generation.programs import Programs
+from torch2xla.generation.steps import CACHE
 from torch2xla.generation.support import has_tensors
+from torch2xla.runtime.precompile import warm_graphs
+from torch2xla.runtime.sizes.ladder import fixed_rung
 from torch2xla.verification.comparison import same_random_state
 
 _TEXT_INPUTS = {
@@ -64,7 +67,8 @@ class _Never(StoppingCriteria):
 class History:
     """The calls of one class of model through one wrapper."""
 
-    def __init__(self) -> None:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
         self.model: Callable[[], Any] = lambda: None
         self._calls: BoundedTable[Hashable, tuple[Kind, Any]] = BoundedTable()
         self._ranges: dict[str, range] = {}
@@ -80,7 +84,7 @@ class History:
             )
             return
         others = [value for name, value in kwargs.items() if name not in _TEXT_INPUTS]
-        if cache.decoder.is_hooked or model.main_input_name != "input_ids" or has_tensors(others):
+        if model.main_input_name != "input_ids" or has_tensors(others):
             return
         config, device = kwargs["generation_config"], prompt.device
         has_encoder = cache.cross is not None
@@ -88,7 +92,7 @@ class History:
         self._widen("rows", len(prompt) // _copies(config))
         self._widen("later tokens" if cache.length else "tokens", max(text.shape[1], 1))
         self._widen("length", prompt.shape[1])
-        self._widen("reserved", min(config.max_length - prompt.shape[1], buckets.MAX_RESERVED))
+        self._widen("reserved", min(config.max_length - prompt.shape[1], MAX_RESERVED))
         casts = torch.is_autocast_enabled(device.type)
         kind = Kind(
             *(is_stepwise, cache.is_kept and not has_encoder, cache.length > 0 and not has_encoder),
@@ -104,7 +108,13 @@ class History:
         known = self._ranges.get(name, [size])
         self._ranges[name] = range(min(known[0], size), max(known[-1], size) + 1)
 
-    def rehearse(self, wrapper: Any) -> None:
+    def rehearse(self, wrap: Callable[[Any], Any]) -> None:
+        model = self.model()
+        if model is not None and not self._programs.evidence(model).has_effects:
+            self._repeat_calls(wrap(model))
+        warm_graphs(self._programs.exact.options)
+
+    def _repeat_calls(self, wrapper: Any) -> None:
         for _, (kind, config) in self._calls.items():
             with (
                 same_random_state(),
@@ -121,13 +131,13 @@ class History:
     def _sizes(self, kind: Kind, copies: int) -> Iterable[tuple[int, int, int]]:
         """Rows, prompt lengths and capacities that between them reach every program."""
         seen = self._ranges
-        rows = _one_of_each(seen["rows"], lambda n: buckets.batch_bucket(n * copies))
+        rows = _one_of_each(seen["rows"], lambda n: fixed_rung(n * copies))
         lengths = _one_of_each(
             seen["later tokens" if kind.continues else "tokens"],
-            lambda n: n > 1 and buckets.prompt_bucket(n, buckets.MIN_PROMPT),
+            lambda n: n > 1 and prompt_size(n),
         )
         needed = (seen["length"][i] + seen["reserved"][i] for i in (0, -1))
-        least, most = (buckets.capacity_bucket(n, kind.has_own_cache) for n in needed)
+        least, most = (cache_size(n, kind.has_own_cache) for n in needed)
         capacities = [least << i for i in range((most // least).bit_length())]
         return itertools.product(rows, lengths, capacities)
 

@@ -116,7 +116,8 @@ def _default_form(config: Any) -> Form:
 def _taken_apart(cache: Any) -> Packed:
     from transformers import cache_utils as hf
 
-    from torch2xla.generation.buckets import zero_padded
+    from torch2xla.generation.cache import read
+    from torch2xla.generation.padding import zero_padded
 
     if type(cache) is hf.EncoderDecoderCache:
         own, cross = map(_taken_apart, (cache.self_attention_cache, cache.cross_attention_cache))
@@ -143,16 +144,10 @@ def _taken_apart(cache: Any) -> Packed:
         remedy = "Make it no longer than the window, or start from DynamicCache()."
         raise UnsupportedError(explain(cause, user_line(), remedy))
     capacity = max(layer.max_cache_len for layer in cache.layers)
-
-    def slots(layer: Any) -> tuple[Any, ...]:
-        if not layer.is_initialized:
-            return None, None, 0
-        length = int(layer.get_seq_length())
-        forgotten = (0, 0, max(length - layer.max_cache_len, 0), 0)
-        states = (nn.functional.pad(x, forgotten) for x in (layer.keys, layer.values))
-        return *(zero_padded(x, 2, capacity) for x in states), torch.tensor(length)
-
-    return Packed(tuple(map(slots, cache.layers)), Form((None,) * len(cache.layers), capacity))
+    length = torch.tensor(int(cache.get_seq_length()))
+    filled = tuple((*(zero_padded(x, 2, capacity) for x in pair), length) for pair in read(cache))
+    count = len(cache.layers)
+    return Packed(filled or ((None, None, 0),) * count, Form((None,) * count, capacity))
 
 
 def _refuse(what: str) -> NoReturn:

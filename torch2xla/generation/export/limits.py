@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -11,14 +12,19 @@ from transformers import GenerationMixin, WhisperForConditionalGeneration
 from transformers.generation import EosTokenCriteria, GenerationMode, MaxLengthCriteria
 
 from torch2xla._compat import _transformers
-from torch2xla._compat._torch import dynamo
 from torch2xla._compat._transformers import is_stock
 from torch2xla.errors import Error, UnsupportedError, explain, user_line
-from torch2xla.generation.cache import why_not_fixed
+from torch2xla.generation.cache import unmasked_window, why_not_fixed
+from torch2xla.generation.evidence import Axis, has_users_hooks
 from torch2xla.generation.layers import Layers
+from torch2xla.generation.padding import edge_padded
 from torch2xla.generation.processors import can_translate
 from torch2xla.generation.recurrent import prompt_step, why_padding_shows
+from torch2xla.generation.rehearsals import at_full_length
+from torch2xla.generation.steps import Rules
 from torch2xla.generation.support import has_plain_inputs, has_tensors, why_not_static
+from torch2xla.generation.wrapper import programs_of
+from torch2xla.verification.comparison import same_random_state
 
 _USE_WRAP = "torch2xla.wrap(model).generate can run it."
 
@@ -75,7 +81,7 @@ def check_model(model: Any) -> None:
         cause = f"A {type(model).__name__} is not a transformers model that can generate."
         raise Error(explain(cause, user_line(), "Use torch2xla.export for its forward."))
     own = [] if is_whisper(model) else ["generate"]
-    if dynamo.has_users_hooks(model):
+    if has_users_hooks(model):
         _refuse_model(model, "its forward hooks would see padding")
     if reason := why_not_static(model):
         _refuse_model(model, f"it cannot use a static cache: {reason}")
@@ -130,23 +136,41 @@ def check_inputs(model: Any, inputs: Any) -> None:
             raise Error(explain(cause, user_line(), "Pass the tensors of one batch."))
 
 
-def check_search(
-    model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, cache: Any
-) -> None:
+def check_search(model: Any, prompt: Tensor, rules: Rules, cache: Any) -> None:
     """What transformers made of the settings, in case one of them is unknown here."""
-    if (mode := config.get_generation_mode()) not in (
+    if (mode := rules.config.get_generation_mode()) not in (
         GenerationMode.GREEDY_SEARCH,
         GenerationMode.SAMPLE,
     ):
         _refuse_setting(mode.value, "it is neither greedy search nor sampling")
-    strange = [p for p in processors if not can_translate(p, prompt.shape[1])]
-    strange += [c for c in criteria if type(c) not in (MaxLengthCriteria, EosTokenCriteria)]
+    strange = [p for p in rules.processors if not can_translate(p, prompt.shape[1])]
+    strange += [c for c in rules.criteria if type(c) not in (MaxLengthCriteria, EosTokenCriteria)]
     if strange:
         _refuse_setting(type(strange[0]).__name__, "the exported loop has no form of it")
     if cache is None:
         _refuse_model(model, "it keeps more than keys and values between tokens")
     if reason := why_not_fixed(cache):
         _refuse_model(model, reason)
+    if rules.max_length - 1 > (unmasked_window(model, cache) or rules.max_length):
+        _refuse_model(model, "its cache has a sliding window that its mask lacks")
+
+
+def check_foreign_code(wrapper: Any, inputs: Mapping[str, Tensor], is_recurrent: bool) -> None:
+    """Code that is not transformers' own has to pass the proof that `wrap` asks of it."""
+    model = wrapper._orig_mod
+    evidence = programs_of(wrapper).evidence(model)
+    if not evidence.needs_proof:
+        return
+    if is_recurrent:
+        _refuse_model(model, "it is recurrent, and has layers that might see its padding")
+    batch = {name: edge_padded(x, 0, 3) for name, x in inputs.items()}
+    with same_random_state(), at_full_length(), warnings.catch_warnings(action="ignore"):
+        wrapper.generate(**batch, max_new_tokens=2, do_sample=False, num_beams=1, use_cache=True)
+    if evidence.has_effects:
+        _refuse_model(model, "its forward needs Python for each token")
+    for axis, reason in evidence.shown.items():
+        if axis is not Axis.ROWS or len(next(iter(inputs.values()))) > 1:
+            _refuse_model(model, f"{axis.value} cannot be padded: {reason}")
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """The two torch functions that are traced: the prompt with the first token, and each later token.
 
-As under `wrap`, a short prompt is padded on the right, so each token keeps its position and its
-slot in the cache.
+They are the steps that `wrap` runs. Here a prompt's length is a tensor, so nothing depends on it.
 """
 
 from __future__ import annotations
@@ -17,12 +16,12 @@ from transformers.generation import logits_process as hf
 
 from torch2xla._compat import _transformers
 from torch2xla.generation import processors
-from torch2xla.generation.buckets import zero_padded
+from torch2xla.generation.export.limits import without_adapter
+from torch2xla.generation.export.search import Search
 from torch2xla.generation.layers import has_keys, map_layers
+from torch2xla.generation.padding import DECODER_ONLY, ENCODER_DECODER, pad_tokens, zero_padded
 from torch2xla.generation.recurrent import prompt_step
-from torch2xla.generation.steps import DECODER_ONLY, ENCODER_DECODER, decode_step, forward_step
-from torch2xla.interop.generating.limits import without_adapter
-from torch2xla.interop.generating.search import Search
+from torch2xla.generation.steps import begin_run, decode_step, forward_step
 
 Tree = dict[str, Any]
 
@@ -34,7 +33,7 @@ class Stages:
         self.model, self.search = without_adapter(outer), search
         self.has_encoder = self.model.config.is_encoder_decoder
         self.names = ENCODER_DECODER if self.has_encoder else DECODER_ONLY
-        self.width, self.capacity = search.prompt.shape[1], search.config.max_length
+        self.width, self.capacity = search.prompt.shape[1], search.rules.config.max_length
         is_fixed = self.has_encoder or search.counts_new_tokens
         self.most_steps = self.capacity - (self.width if is_fixed else 1)
         # What a trace cannot return, and so `start` leaves for `advance`.
@@ -50,40 +49,31 @@ class Stages:
         else:
             given = self._completed(inputs, length)
         prompt, last = given[names.ids], (length - 1).view(1)
-        if "logits_to_keep" in search.constants:
-            given["logits_to_keep"] = last
         keywords = self._keywords(given)
+        pad_tokens(keywords, names, length, self.width)
         _, fields, own, cross = (
             prompt_step(self.model, keywords, search.blank, length)
             if search.blank
             else forward_step(self.model, keywords, [], [] if self.has_encoder else None, None)
         )
         logits = fields["logits"]
-        if given.pop("logits_to_keep", None) is None:
+        if not isinstance(keywords.get("logits_to_keep"), Tensor):
             logits = logits.index_select(1, last)
 
         steps = self._processors(prompt, given[names.mask], length, logits.shape[-1])
         self._functions = [function for function, _ in steps]
-        for name in given.keys() & {names.ids, names.positions, "token_type_ids"}:
+        for name in given.keys() & names.token_dims:
             given[name] = given[name].index_select(-1, last)
         is_new = torch.arange(self.capacity, device=prompt.device) >= length
         given[names.mask] = zero_padded(given[names.mask], 1, self.capacity).masked_fill(is_new, 1)
         if search.blank and not has_keys(own):
             del given[names.mask]
-        token = given.pop(names.ids)
-        plan = {
-            "past": length - 1,
-            "steps": (self.capacity - length).clamp(max=self.most_steps),
-            "stops": prompt.new_tensor(search.stops),
-            "pad": prompt.new_tensor(search.pad),
-            "processors": [arguments for _, arguments in steps],
-        }
-        state = {
-            "count": prompt.new_tensor(0),
-            "token": token,
-            "chosen": token.repeat(1, self.most_steps),
-            "unfinished": prompt.new_ones(len(prompt), dtype=torch.bool),
-        }
+        unfinished = prompt.new_ones(len(prompt), dtype=torch.bool)
+        left = (self.capacity - length).clamp(max=self.most_steps)
+        state, plan = begin_run(
+            given.pop(names.ids), unfinished, search.rules, self.most_steps, length - 1, left
+        )
+        plan["processors"] = [arguments for _, arguments in steps]
         fixed = {"inputs": given, "cross": cross, "plan": plan, "prompt": prompt}
         own = map_layers(own, lambda states: zero_padded(states, 2, self.capacity))
         return fixed, {"own": own, "state": state}, logits
@@ -119,7 +109,7 @@ class Stages:
         ids, given = inputs["input_ids"], {name: x.long() for name, x in inputs.items()}
         if "attention_mask" not in given:
             given["attention_mask"] = _transformers.inferred_mask(
-                self.model, ids, self.search.config
+                self.model, ids, self.search.rules.config
             )
         given["attention_mask"] = _cut(given["attention_mask"], length)
         if "position_ids" in self.search.computed and "position_ids" not in given:
@@ -138,7 +128,8 @@ class Stages:
             given["attention_mask"] = _cut(mask, length)
         constants = {k: v for k, v in search.constants.items() if k != "logits_to_keep"}
         run_encoder = getattr(model, _transformers.RUN_ENCODER)
-        output = run_encoder(source, {**constants, **given}, name, search.config)["encoder_outputs"]
+        encoded = run_encoder(source, {**constants, **given}, name, search.rules.config)
+        output = encoded["encoder_outputs"]
         self._encoder_output_kind = type(output)
         given["encoder_outputs"] = {k: v for k, v in output.items() if isinstance(v, Tensor)}
         given = self._for_each_sequence(given)
@@ -153,13 +144,13 @@ class Stages:
             added = self.width - own.shape[1]
             if not search.is_whisper:
                 # generate puts the start token in front if no row has it.
-                lacks_start = (own[:, 0] != _transformers.start_token(search.config)).all()
+                lacks_start = (own[:, 0] != _transformers.start_token(search.rules.config)).all()
                 torch._assert_async(lacks_start if added else ~lacks_start, "unlike the example")
             prompt = torch.cat([prompt[:, :added], own], 1)
         if search.language_slot is not None:
             prompt[:, search.language_slot] = self.model.detect_language(
                 encoder_outputs=self._encoder_output_kind(**given["encoder_outputs"]),
-                generation_config=search.config,
+                generation_config=search.rules.config,
             )
         return prompt
 
@@ -174,7 +165,7 @@ class Stages:
         self, prompt: Tensor, mask: Tensor, length: Tensor, vocabulary: int
     ) -> list[processors.Step]:
         """The example's processors, for this call's padding and length."""
-        made = list(map(copy.copy, self.search.processors))
+        made = list(map(copy.copy, self.search.rules.processors))
         for processor in made:
             if isinstance(getattr(processor, "prompt_ignore_length", None), Tensor):
                 processor.prompt_ignore_length = (mask != 0).int().argmax(1)
@@ -186,7 +177,7 @@ class Stages:
 
     def _lag(self, processor: Any, length: Tensor) -> Tensor:
         """How many steps later than for the example a processor has to act."""
-        config, kind = self.search.config, type(processor)
+        config, kind = self.search.rules.config, type(processor)
         if (
             kind is hf.SuppressTokensAtBeginLogitsProcessor
             and config.forced_bos_token_id is not None

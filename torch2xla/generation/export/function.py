@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,68 +12,26 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from torch2xla.converters import Target
 from torch2xla.converters.dtypes import jax_dtype
-from torch2xla.errors import UnsupportedError, explain, user_line
-from torch2xla.graph.ops import draws_numbers, outputs, where
-from torch2xla.graph.spec import TensorSpec, dense_strides, spec_of
-from torch2xla.interop.arrays import check_representable
-from torch2xla.interop.evaluation import spoiled_unless, walk
-from torch2xla.interop.generating.search import Search
-from torch2xla.interop.generating.stages import Stages
-from torch2xla.interop.snapshot import Snapshot
-from torch2xla.interop.trace import Call, trace
-from torch2xla.interop.trees import split
-from torch2xla.lowering.pipeline import prepare
-
-
-class _Stage:
-    """One of `Stages`' functions, traced for examples that need only a shape and a dtype."""
-
-    def __init__(self, snapshot: Snapshot, target: Target, function: Any, *examples: Any) -> None:
-        tensors, structure = split((examples, {}))
-        specs = [*snapshot.specs.values(), *tensors]
-        dense = (
-            TensorSpec(tuple(s.shape), dense_strides(s.shape), s.dtype, snapshot.device)
-            for s in specs
-        )
-        traced = trace(snapshot, Call(tuple(dense), structure, snapshot.modes, function))
-        remedy = "Call model.eval() first."
-        for node in filter(draws_numbers, traced.graph.nodes):
-            cause = "The model draws random numbers of its own, as dropout does."
-            raise UnsupportedError(explain(cause, where(node), remedy))
-        for name in traced.updated_buffers:
-            cause = f"The model updates {name}, and an exported one never will."
-            raise UnsupportedError(explain(cause, user_line(), remedy))
-        self._result, self._target = traced.result, target
-        self._graph = prepare(traced.graph, {}, target)
-        self.examples = traced.result.fill(
-            torch.empty(spec.shape, dtype=spec.dtype, device="meta")
-            for spec in map(spec_of, outputs(traced.graph))
-        )
-
-    def __call__(self, weights: Sequence[Array], *args: Any) -> tuple[Any, Array]:
-        """Its result, and whether every check passed."""
-        values, ok = walk(self._graph, self._target, [*weights, *split(args)[0]], None)
-        return self._result.fill(values), jnp.bool_(True) if ok is None else ok
+from torch2xla.generation.export.search import Search
+from torch2xla.generation.export.stages import Stages
 
 
 class Generation:
     def __init__(
-        self, snapshot: Snapshot, search: Search, inputs: Mapping[str, Tensor], target: Target
+        self, model: Any, search: Search, inputs: Mapping[str, Tensor], stage: Callable[..., Any]
     ) -> None:
-        for name, tensor in inputs.items():
-            check_representable(tensor, f"inputs[{name!r}]")
+        """`stage` makes a JAX function of a torch one, given examples of its arguments."""
         self.search, self.inputs = search, dict(inputs)
-        self.stages = stages = Stages(snapshot.model, search)
-        self.samples = bool(search.config.do_sample)
+        self.stages = stages = Stages(model, search)
+        self.samples = bool(search.rules.config.do_sample)
         self.main = stages.model.main_input_name if stages.has_encoder else "input_ids"
-        self._start = _Stage(snapshot, target, stages.start, self.inputs, torch.tensor(0))
+        self._start = stage(stages.start, self.inputs, torch.tensor(0))
         fixed, changing, logits = self._start.examples
         self._noise_shape = len(logits), logits.shape[-1]
         noise = torch.empty(self._noise_shape, dtype=torch.float32) if self.samples else None
-        self._first = _Stage(snapshot, target, stages.advance, fixed, changing, noise, logits)
-        self._later = _Stage(snapshot, target, stages.advance, fixed, changing, noise, None)
+        self._first = stage(stages.advance, fixed, changing, noise, logits)
+        self._later = stage(stages.advance, fixed, changing, noise, None)
 
     def signature(self) -> list[jax.ShapeDtypeStruct]:
         """The inputs, of any batch and prompt length up to the example's, and then any key."""
@@ -86,7 +44,8 @@ class Generation:
             arrays.append(jax.ShapeDtypeStruct((*varying, *tensor.shape[len(varying) :]), dtype))
         return [*arrays, *([jax.eval_shape(jax.random.key, 0)] if self.samples else [])]
 
-    def __call__(self, weights: Sequence[Array], *arrays: Array) -> Array:
+    def __call__(self, weights: Sequence[Array], *arrays: Array) -> tuple[Array, Array]:
+        """The tokens, and whether every check passed."""
         given = dict(zip(self.inputs, arrays, strict=False))
         batch, length = given[self.main].shape[:2]
         rows = batch * (len(self.search.prompt) // len(self.inputs[self.main]))
@@ -95,7 +54,7 @@ class Generation:
             weights, inputs, jnp.asarray(length, jax_dtype(torch.int64))
         )
 
-        def advance(stage: _Stage, changing: Any, ok: Array, logits: Array | None) -> Any:
+        def advance(stage: Any, changing: Any, ok: Array, logits: Array | None) -> Any:
             count = changing["state"]["count"]
             noise = self._noise(arrays[-1], count, rows) if self.samples else None
             (changing, goes_on), passed = stage(weights, fixed, changing, noise, logits)
@@ -107,7 +66,7 @@ class Generation:
             advance(self._first, changing, ok, logits),
         )
         tokens = self._tokens(fixed["prompt"], changing["state"], length)
-        return spoiled_unless(ok, _resized(tokens, 0, rows).astype(np.int32))
+        return _resized(tokens, 0, rows).astype(np.int32), ok
 
     def _noise(self, key: Array, step: Array, rows: Any) -> Array:
         """Exponential, and never zero, since the probabilities are divided by it."""
@@ -120,10 +79,10 @@ class Generation:
 
     def _tokens(self, prompt: Array, state: dict[str, Array], length: Any) -> Array:
         """As `generate` returns them, but padded to the length limit."""
-        search, stages = self.search, self.stages
-        new = jnp.where(jnp.arange(stages.most_steps) < state["count"], state["chosen"], search.pad)
+        search, stages, pad = self.search, self.stages, self.search.rules.pad
+        new = jnp.where(jnp.arange(stages.most_steps) < state["count"], state["chosen"], pad)
         if search.is_whisper:  # which leaves out its prompt and its end token
-            return jnp.where(jnp.isin(new, jnp.asarray(search.stops)), search.pad, new)
+            return jnp.where(jnp.isin(new, jnp.asarray(search.rules.stops)), pad, new)
         if stages.has_encoder:
             return jnp.concatenate([prompt, new], 1)
         joined = jnp.concatenate([_resized(prompt, 1, length), new], 1)

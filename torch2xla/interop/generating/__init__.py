@@ -1,1 +1,0 @@
-"""`export_generate`'s own work. Imported only when it is called, since it needs transformers."""
