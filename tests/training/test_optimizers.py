@@ -124,6 +124,22 @@ def test_a_step_that_was_patched_on_the_class_runs(monkeypatch):
     twins.run(batches(2))
 
 
+class WithItsOwnSchedule(optim.SGD):
+    def __init__(self, params):
+        super().__init__(params, 0.1, momentum=0.5, foreach=True)
+        self.schedule = optim.lr_scheduler.ExponentialLR(self, 0.5)
+
+    def step(self):
+        self.schedule.step()
+        super().step()
+        self.schedule.step()
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+def test_a_step_that_steps_a_scheduler():
+    assert Twins(mlp(), built(WithItsOwnSchedule)).run(batches(4)).xla_compiles <= 2
+
+
 class ThroughTheModel(optim.SGD):
     """Clips, projects and averages by way of the model, and not of its parameter groups."""
 
@@ -204,7 +220,17 @@ def test_a_checkpoint_resumes_in_plain_pytorch_and_loads_after_compiling(tmp_pat
     assert twins.run(batches(4)).xla_compiles == 0
 
 
-@pytest.mark.parametrize("kind", [optim.LBFGS, optim.Adafactor])
+class WithATableOfItsOwn(optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.sums = {}
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data -= self.sums.setdefault(p, torch.zeros_like(p)).add_(p.grad)
+
+
+@pytest.mark.parametrize("kind", [optim.LBFGS, optim.Adafactor, WithATableOfItsOwn])
 def test_an_optimizer_that_cannot_be_traced(kind):
     model = mlp()
     optimizer = kind(model.parameters())

@@ -78,6 +78,8 @@ class FusedStep:
                 if params[k].requires_grad
             ):
                 raise CannotFuse(_HOOKED)
+            for update in updates:
+                update.check_nothing_was_kept(optimizer)
             with waiting(f"tracing {type(optimizer).__name__}"):
                 placement = self._residency.placement if self._residency else None
                 pairs = zip(updates, inputs, strict=True)

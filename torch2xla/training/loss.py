@@ -71,9 +71,9 @@ def whole_loss(settings: Settings, with_autograd: bool) -> Callable[..., Any]:
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
     """The same function on the ordinary backend, which leaves the backward pass to autograd."""
 
-    def backend(module: fx.GraphModule, *others: Any) -> Callable[..., Any]:
+    def backend(module: fx.GraphModule, examples: Any, options: Options) -> Callable[..., Any]:
         _refuse_float16_autocast(nested_nodes(module))
-        return compile_dynamo_graph(module, *others, contract=Contract(always_compiles=True))
+        return compile_dynamo_graph(module, examples, options, Contract(always_compiles=True))
 
     return Entry(_call, settings, backend)
 

@@ -6,10 +6,12 @@ arithmetic just as it does in eager. The real optimizer changes only in `Update.
 
 from __future__ import annotations
 
+import gc
 import inspect
+import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +32,10 @@ _ELEMENTWISE = {
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 # These choose among torch's kernels for the same update.
 _KERNEL_SWITCHES = ("foreach", "fused", "capturable")
+_KEEPS_A_TENSOR = "it keeps a tensor somewhere other than directly in state[parameter]"
 
 Group = dict[str, Any]
+Tables = list[tuple[dict[str, Any], dict[str, Any]]]
 States = Mapping[Tensor, dict[Any, Any]]
 
 
@@ -46,8 +50,17 @@ class Update:
     # For each parameter of a unit: its state afterwards, as values, or as Refs into the tape.
     states: list[dict[Any, Any]]
     # Changes to the optimizer's groups and attributes: each dict, and what it is to hold.
-    edits: list[tuple[dict[str, Any], dict[str, Any]]]
+    edits: Tables
     counters_beside_params: bool
+    # Weak references to the stand-ins that the user's code has seen.
+    lent: list[Callable[[], Standin | None]]
+
+    def check_nothing_was_kept(self, optimizer: optim.Optimizer) -> None:
+        """No later step would find it, since each has new stand-ins. This may be slow."""
+        if any(ref() is not None for ref in self.lent):
+            gc.collect()
+        if any(ref() is not None for ref in self.lent):
+            raise UntraceableOptimizer.because(optimizer, _KEEPS_A_TENSOR)
 
     def inputs(self, optimizer: optim.Optimizer, unit: list[Tensor]) -> list[Tensor | None]:
         """A tensor for each of the tape's inputs, and None for a gradient."""
@@ -159,15 +172,28 @@ def _rehearse(
     loss_inputs: Sequence[Any] = (),
 ) -> Update:
     params = [param for _, members in groups for param in members]
-    double, standins = _double_of(optimizer, states, groups, with_gradient)
+    beside = any(group.get("fused") or group.get("capturable") for group, _ in groups)
     recorder = Recorder(merge_numbers=units is None)
     try:
-        lent = () if units else zip(params, standins, strict=True)
-        with _standing_in(recorder, lent, loss_inputs), recorder:
-            training.bare_step(optimizer)(double)
-        outputs: list[Standin] = []
-        after = [_state_after(double.state.get(s, {}), recorder, outputs) for s in standins]
-        edits = [] if units else _edits(optimizer, double)
+        with ExitStack() as undo:
+            if units:
+                actor = object.__new__(type(optimizer))
+                vars(actor).update(vars(optimizer))
+                groups = [(dict(group), members) for group, members in groups]
+            else:
+                # The user's step may reach the optimizer by another way, as a scheduler does.
+                actor = optimizer
+                tables = [vars(optimizer), *optimizer.param_groups]
+                before = [(table, dict(table)) for table in tables]
+                undo.callback(_restore, before)
+            standins = _give_standins(actor, states, groups, with_gradient)
+            if not units:
+                _lend(recorder, zip(params, standins, strict=True), loss_inputs, undo)
+            with recorder:
+                training.bare_step(optimizer)(actor)
+            outputs: list[Standin] = []
+            after = [_state_after(actor.state.get(s, {}), recorder, outputs) for s in standins]
+            edits = [] if units else _edits(before)
     except CannotRecord as error:
         raise UntraceableOptimizer.because(optimizer, str(error)) from error
     except Error:
@@ -175,40 +201,45 @@ def _rehearse(
     except Exception as error:
         reason = f"its step() raised {summary(error).rstrip('.')}"
         raise UntraceableOptimizer.because(optimizer, reason) from error
-    beside = any(group.get("fused") or group.get("capturable") for group, _ in groups)
     tape = recorder.tape(outputs)
-    return Update(tape, recorder.sources, recorder.numbers, units or [params], after, edits, beside)
+    seen = () if units else (x for s in standins for x in (s, s.grad) if x is not None)
+    lent: list[Any] = [] if units else [*recorder.made, *map(weakref.ref, seen)]
+    return Update(
+        tape, recorder.sources, recorder.numbers, units or [params], after, edits, beside, lent
+    )
 
 
-@contextmanager
-def _standing_in(
-    recorder: Recorder, pairs: Iterable[tuple[Tensor, Standin]], loss_inputs: Sequence[Any]
-) -> Iterator[None]:
+def _restore(before: Tables) -> None:
+    for table, old in before:
+        table.update(old)
+        for key in table.keys() - old.keys():
+            del table[key]
+
+
+def _lend(
+    recorder: Recorder,
+    pairs: Iterable[tuple[Tensor, Standin]],
+    loss_inputs: Sequence[Any],
+    undo: ExitStack,
+) -> None:
     """A step may go through the model, and must find the gradients and this step's values there."""
-    before = []
-    try:
-        for param, standin in pairs:
-            recorder.take_over(param, standin)
-            before.append((param, param.grad))
-            param.grad = standin.grad
-        for value in loss_inputs:
-            if isinstance(value, Tensor):
-                recorder.take_over(value)
-        yield
-    finally:
-        for param, grad in before:
-            param.grad = grad
+    for param, standin in pairs:
+        recorder.take_over(param, standin)
+        undo.callback(setattr, param, "grad", param.grad)
+        param.grad = standin.grad
+    for value in loss_inputs:
+        if isinstance(value, Tensor):
+            recorder.take_over(value)
 
 
-def _double_of(
+def _give_standins(
     optimizer: optim.Optimizer,
     states: States,
     groups: list[tuple[Group, list[Tensor]]],
     with_gradient: Container[int],
-) -> tuple[Any, list[Standin]]:
-    """A copy of the optimizer that holds stand-ins, and those for its parameters."""
-    double: Any = object.__new__(type(optimizer))
-    vars(double).update(vars(optimizer), state=defaultdict(dict), param_groups=[])
+) -> list[Standin]:
+    """Puts them in place of its parameters and state, and returns those for the parameters."""
+    vars(optimizer).update(state=defaultdict(dict), param_groups=[group for group, _ in groups])
     standins: list[Standin] = []
     for group, members in groups:
         first = len(standins)
@@ -219,14 +250,14 @@ def _double_of(
             if id(param) in with_gradient:
                 standin.grad = Standin(layout, Source("grad", index))
             if state := states.get(param):
-                double.state[standin] = {k: _state_before(index, k, v) for k, v in state.items()}
+                optimizer.state[standin] = {k: _state_before(index, k, v) for k, v in state.items()}
             elif type(optimizer) is optim.SGD and group["momentum"] and not group["dampening"]:
                 # Zeros give the same first step, and spare it a program of its own.
                 zeros = Standin(layout, Source("fill", index, (0, param.dtype)))
-                double.state[standin] = {"momentum_buffer": zeros}
+                optimizer.state[standin] = {"momentum_buffer": zeros}
         switches = {name: False for name in _KERNEL_SWITCHES if name in group}
-        double.param_groups.append({**group, **switches, "params": standins[first:]})
-    return double, standins
+        group.update(switches, params=standins[first:])
+    return standins
 
 
 def _is_counter(value: Any) -> bool:
@@ -255,16 +286,11 @@ def _state_after(state: dict[Any, Any], recorder: Recorder, outputs: list[Standi
     return after
 
 
-def _edits(optimizer: optim.Optimizer, double: Any) -> list[tuple[Any, Any]]:
+def _edits(before: Tables) -> Tables:
     ours = {"params", "param_groups", "state", *_KERNEL_SWITCHES}
-    pairs = zip(
-        [vars(optimizer), *optimizer.param_groups],
-        [vars(double), *double.param_groups],
-        strict=True,
-    )
     edits = [
-        (real, {k: v for k, v in copy.items() if k not in ours and v is not real.get(k)})
-        for real, copy in pairs
+        (table, {k: v for k, v in table.items() if k not in ours and v is not old.get(k)})
+        for table, old in before
     ]
     _refuse_standins_in([values for _, values in edits])
     return edits
@@ -274,4 +300,4 @@ def _refuse_standins_in(value: Any) -> None:
     if not isinstance(value, Tensor) and any(
         isinstance(leaf, Standin) for leaf in pytree.tree_leaves(value)
     ):
-        raise CannotRecord("it keeps a tensor somewhere other than directly in state[parameter]")
+        raise CannotRecord(_KEEPS_A_TENSOR)

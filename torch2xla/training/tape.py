@@ -6,6 +6,7 @@ numbers, such as a learning rate or a bias correction, give equal tapes.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -117,6 +118,7 @@ class Recorder(training.TorchDispatchMode):
         self.numbers: list[float] = []
         # Real tensors whose values the step changes, by their storage. Stand-ins are made at need.
         self._taken_over: dict[int, list[Any]] = {}
+        self.made: list[weakref.ref[Standin]] = []
         self._calls: list[Any] = []
         self._results = 0
         self._slots: dict[Any, int] | None = {} if merge_numbers else None
@@ -160,7 +162,9 @@ class Recorder(training.TorchDispatchMode):
             return None
         layout = args[0].layout_._replace(dtype=kwargs.get("dtype") or args[0].dtype)
         value = args[1] if _FILLS[op] is None else _FILLS[op]
-        return Standin(layout, Source("fill", like.position, (value, layout.dtype)))
+        standin = Standin(layout, Source("fill", like.position, (value, layout.dtype)))
+        self.made.append(weakref.ref(standin))
+        return standin
 
     def _record(self, op: Any, value: Any) -> Any:
         if isinstance(value, Standin):
@@ -193,6 +197,7 @@ class Recorder(training.TorchDispatchMode):
         standin = Standin(layouts)
         standin.ref = Ref("result", self._results)
         self._results += 1
+        self.made.append(weakref.ref(standin))
         return standin
 
 

@@ -32,7 +32,7 @@ DynamoError = exc.TorchDynamoException
 
 no_torch_function_override = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-get_data = torch._C._autograd._get_data_attr
+get_data = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 copy_each = torch._foreach_copy_
 
 
@@ -122,7 +122,7 @@ def enters_float16_autocast(node: fx.Node) -> bool:
     if node.target is not torch.amp.autocast_mode._enter_autocast:
         return False
     device, dtype, enabled, *_ = node.args
-    return bool(enabled) and (dtype or torch.get_autocast_dtype(str(device))) == torch.float16
+    return bool(enabled and (dtype or torch.get_autocast_dtype(str(device))) == torch.float16)
 
 
 class _Unlogged(dict[str, None]):

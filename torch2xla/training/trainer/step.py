@@ -41,7 +41,8 @@ class TrainerStep(TrainStep):
     def leaves_to_stock(self, reason: str | None) -> bool:
         """Whether this batch's gradients have to go to `.grad`, for the stock loop to finish."""
         is_ours = self._progress.follow_grad()
-        reason = reason or self._uneven_clipping()
+        if not self._progress.pending:
+            reason = reason or self._uneven_clipping()
         if reason is None and is_ours:
             return False
         reason = reason or "gradients were put in .grad between batches"

@@ -89,9 +89,8 @@ class Trainer(_trainer.StockTrainer):
                 if method is not None and not training.module_of(method).startswith(_STOCK):
                     kind = holder if isinstance(holder, type) else type(holder)
                     return f"{kind.__name__}.{name} may use the gradients"
-        if name := training.replaced_method(self.optimizer):
-            return f"the optimizer's {name} was replaced on the object"
-        return None
+        replaced = training.replaced_method(self.optimizer)
+        return replaced and f"the optimizer's {replaced} was replaced on the object"
 
     def _divisor(self, num_items_in_batch: Tensor | int | None) -> int:
         """1 if the loss is already this batch's share of the step's, by a count of its tokens."""
