@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from torch2xla.converters.arrays import full, lowest
-from torch2xla.converters.dtypes import is_complex
+from torch2xla.converters.dtypes import cast, is_complex, widen, widened
 
 
 def opaque(x: Array, elsewhere: Array) -> Array:
@@ -63,7 +63,8 @@ def rounded(x: Array, zero: Array) -> Array:
 
 def _plus_zero(x: Array, zero: Array) -> Array:
     zero = lax.complex(zero, zero) if is_complex(x.dtype) else zero
-    return lax.add(x, lax.convert_element_type(zero, x.dtype))
+    # On a GPU, narrowing the zero would be a kernel of its own.
+    return cast(lax.add(widen(x), cast(zero, widened(x.dtype))), x.dtype)
 
 
 def _batched(args: Any, axes: Any) -> tuple[Array, Any]:
