@@ -232,7 +232,7 @@ def put(ctx: Context, x: Array, index: Array, source: Array, accumulate: bool) -
 def masked_scatter(ctx: Context, x: Array, mask: Array, source: Array) -> Array:
     mask, source = broadcast(mask, ctx.out.shape), source.ravel()
     message = "Number of elements of source < number of ones in mask"
-    ctx.check(mask.sum() <= source.size, RuntimeError, message, asserts=True)
+    ctx.check(mask.sum() <= ctx.real.count(source.shape, [0]), RuntimeError, message, asserts=True)
     taken = Slices.at(source, {0: jnp.cumsum(mask) - 1}).read(source)
     return where(mask, taken.reshape(mask.shape), x)
 

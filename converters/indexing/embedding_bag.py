@@ -63,12 +63,13 @@ def embedding_bag(
     )
     ctx.check(offsets[:1] == 0, RuntimeError, "embedding_bag: offsets[0] has to be 0", asserts=True)
     message = "embedding_bag: offsets[-1] can not be greater than the input's length"
-    ctx.check(offsets[-1:] <= size, RuntimeError, message, asserts=True)
+    ctx.check(offsets <= ctx.real.count([size], [0]), RuntimeError, message, asserts=True)
     if size == 0 or count == 0:
         return as_results(ctx, [])
 
     bags = _bag_of_each(indices, offsets)
     segments = jnp.where(indices == padding_idx, count, bags)  # out of range, so dropped
+    segments = ctx.real.only(segments, [0], count)
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), segments, ctx.out[2].shape[0])
     sizes = sizes.at[count:].set(0)
     rows, winners = _rows(weight, indices), None
@@ -116,7 +117,7 @@ def embedding_bag_dense_backward(
         counts = jnp.zeros(num_weights, np.int32).at[indices].add(1)
         rows /= cast(counts[indices], rows.dtype)[:, None]
     rows = jnp.where((indices == padding_idx)[:, None], 0, rows)
-    return cast(total.at[indices].add(rows), ctx.out.dtype)
+    return cast(total.at[indices].add(ctx.real.only(rows, [0])), ctx.out.dtype)
 
 
 def _sparse(ctx: Context, *args: Any) -> str | None:

@@ -54,7 +54,7 @@ def nll_loss(
     ctx: Context, x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int
 ) -> tuple[Array, Array]:
     axis, target, counted, scale = _class_weights(widen(x), target, weight, ignore_index)
-    valid = (target >= 0) & (target < x.shape[axis])
+    valid = (target >= 0) & (target < ctx.real.count(x.shape, [axis]))
     ctx.check(valid | ~counted, IndexError, "Target is out of bounds.", asserts=True)
     picked = widen(jnp.take_along_axis(x, target, axis, mode="clip"))
     loss, total = jnp.where(counted, -picked * scale, 0), summed(ctx, scale, range(scale.ndim))

@@ -174,13 +174,21 @@ def _pool_gathered(x: Array, index: Array, positions: Any, axis: int) -> tuple[A
     return _best_of_stack(values, labels, axis + 1)
 
 
+def _adaptive_positions(ctx: Context, shape: Ints, axis: int, count: int) -> Any:
+    if axis not in ctx.real.axes:
+        return adaptive_windows(shape[axis], count)[0]
+    size, cell = cast(ctx.real.count(shape, [axis]), np.int32), lax.iota(np.int32, count)[:, None]
+    taps = lax.iota(np.int32, -(-shape[axis] // count) + 1)
+    return jnp.minimum(cell * size // count + taps, ((cell + 1) * size - 1) // count)
+
+
 @converter(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(ctx: Context, x: Array, output_size: Ints) -> tuple[Array, Array]:
     (out, index_spec), rank = ctx.out, spatial_rank(ctx)
     if 0 in out.shape:
         return jnp.zeros(out.shape, out.dtype), jnp.zeros(out.shape, index_spec.dtype)
     sizes = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
-    if all(size % count == 0 for size, count in sizes):
+    if not ctx.real.axes and all(size % count == 0 for size, count in sizes):
         kernel = [size // count for size, count in sizes]
         if all(isinstance(k, int) for k in kernel):
             windows = sliding_windows(rank, x.shape, out.shape, kernel, kernel, 0)
@@ -190,7 +198,7 @@ def adaptive_max_pool(ctx: Context, x: Array, output_size: Ints) -> tuple[Array,
         if out.shape[axis] == 1:
             x, index = (jnp.expand_dims(a, axis) for a in _best_of_stack(x, index, axis))
         else:
-            positions, _ = adaptive_windows(x.shape[axis], out.shape[axis])
+            positions = _adaptive_positions(ctx, x.shape, axis, out.shape[axis])
             x, index = _pool_gathered(x, index, positions.astype(np.int32), axis)
     return x, index
 

@@ -69,7 +69,7 @@ def arange_to(ctx: Context, end: Any) -> Array:
     return cast(positions(ctx.out.shape, 0), ctx.out.dtype)
 
 
-@converter(aten.arange.start, aten.arange.start_step, dynamic=("start", "end"))
+@converter(aten.arange.start, aten.arange.start_step, dynamic=("start", "end", "step"))
 def arange(ctx: Context, start: Any, end: Any, step: Any = 1) -> Array:
     dtype = _range_dtype(ctx, start, step)
     steps = lax.iota(dtype, ctx.out.shape[0])

@@ -56,7 +56,38 @@ def unpooled(x):
     return F.max_unpool2d(*F.max_pool2d(image(x).mT, (2, 1), return_indices=True), (2, 1))
 
 
+def patched(x):
+    settings = {"kernel_size": (3, 2), "padding": (1, 2), "stride": (1, 2), "dilation": (1, 2)}
+    columns = F.unfold(image(x), **settings).sin()
+    tall = F.unfold(x.mT[..., None], (3, 1), padding=(1, 0))
+    pooled = F.adaptive_max_pool2d(image(x), 1), *F.adaptive_max_pool2d(image(x), (2, 5), True)
+    return columns, F.fold(columns, x.shape[:2], **settings), tall, *pooled
+
+
+def bagged(x):
+    flat, table = ids(x, 12).flatten(), TABLE * x.mean()
+    offsets = torch.arange(len(x)) * 5
+    bags = (F.embedding_bag(flat, table, offsets, mode=mode) for mode in ("mean", "max"))
+    weighted = F.embedding_bag(ids(x, 12), table, mode="sum", per_sample_weights=x[..., 1])
+    return *bags, weighted
+
+
+def paired(x):
+    rows, edges = x.flatten(0, 1), x[0, :, 0].detach().abs().cumsum(0)
+    values = x[..., 1].detach().clamp(min=-1).log() * -4
+    certain = torch.eye(x.shape[1])[-1].expand(len(x), -1)
+    return (
+        F.cross_entropy(rows @ rows.cos().T, torch.arange(len(rows))),
+        *(F.bilinear(x, x.cos(), KERNEL.flatten(2)[..., :4]), torch.cdist(x, x[:, 1:].cos(), 3)),
+        *(torch.searchsorted(edges, values), torch.bucketize(values, edges, right=True)),
+        *(torch.multinomial(certain, 1), x.masked_scatter(x > 0, x.transpose(0, 1).cos())),
+    )
+
+
 FAMILIES = {
+    "patches": patched,
+    "bags": bagged,
+    "pairs": paired,
     "solvers": solved,
     "selections": lambda x: (
         *(*x.median(1), x.where(x > 0, torch.nan).flatten(0, 1).nanmedian(0)[0], unpooled(x)),

@@ -60,6 +60,22 @@ def embedding_backward(site: Site) -> Any:
     return site.call([site.result.shape[:1], *grad.free(-1)])
 
 
+@rule("""
+    _embedding_bag _embedding_bag_forward_only _embedding_bag_backward
+    _embedding_bag_per_sample_weights_backward
+""")
+def embedding_bag(site: Site) -> Any:
+    """Junk bags start where the real indices end, and the converter puts junk indices in no bag."""
+    if site["scale_grad_by_freq"]:
+        raise NoRule
+    ids = site["indices"]
+    for x in site.tensors:
+        if x is not site["weight"]:
+            x.plain().fill(None, ids.true(0) if x is site["offsets"] else 0)
+    site.tell(ops.REAL, ids.extents())
+    return site.call()
+
+
 def _picked(site: Site, x: Value, indices: dict[int, Value]) -> tuple[list[Dim], list[Dim]]:
     """The layouts of the indices together, and of the slices that they pick."""
     together = site.broadcast(indices.values())
@@ -149,4 +165,8 @@ def negative_log_likelihood(site: Site) -> Any:
     each = grad if grad and grad.ndim else None
     layout = [site.match((x, d + (d > 0)), (target, d), (each, d)) for d in range(x.ndim - 1)]
     target.fill(None, site.fixed("ignore_index"))
+    classes = min(1, x.ndim - 1)
+    site.tell(ops.REAL, x.plain(classes).extents(classes))
+    if weight := site["weight"]:
+        weight.plain()
     return site.call(x.layout if grad else layout if site.result.ndim else ())

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from torch2xla.graph import padded_ops as ops
+from torch2xla.passes.padding.draft import highest
 from torch2xla.passes.padding.site import NoRule, Site, rule
 
 # These check their operands, or loop for as long as one says. All of them take a one.
@@ -53,15 +57,21 @@ def arange(site: Site) -> Any:
     return site.call()
 
 
-@rule("masked_scatter")
+@rule("masked_scatter masked_scatter_backward")
 def masked_scatter(site: Site) -> Any:
     """Both sides are read in row-major order, which padding keeps among the real entries."""
-    x, mask, source = site.x, site["mask"], site["source"]
-    if source.padded_axes():
-        # The op's check that the source is long enough would count its junk.
-        raise NoRule(*source.shape)
+    x, mask = site.x, site["mask"]
     layout = site.broadcast([x, mask])
+    if site["source"] is None:  # the backward
+        mask.expand(x.shape, layout).fill(None, False)
+        site.sizes("sizes")
+        # Its real entries come first in row-major order, whatever its shape.
+        size, packed = site.result.numel, site.call()
+        flat = site.draft.make(ops.reshaped, (packed,), packed.spec, [size], [(size,)])
+        return flat.reshaped(packed.shape)
     mask.expand(site.result.shape, layout).fill(None, False)
+    source = site.args["source"] = site["source"].reshaped([site["source"].spec.numel]).plain()
+    site.tell(ops.REAL, source.extents())
     return site.call(layout)
 
 
@@ -87,9 +97,32 @@ def view_as_dtype(site: Site) -> Any:
     return site.call(site.x.free())
 
 
-@rule("bucketize.Tensor isin.Tensor_Tensor")
+@rule("""
+    isin.Tensor_Tensor fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+""")
 def looked_up(site: Site) -> Any:
-    return site.call(site.x.free())
+    return site.call(*[site.x.free()] * 2)
+
+
+@rule("bucketize.Tensor searchsorted.Tensor")
+def searched(site: Site) -> Any:
+    values, table = site["self"], site["boundaries"] or site["sorted_sequence"]
+    if site["sorter"]:
+        raise NoRule
+    for d in range(table.ndim - 1):
+        site.match((table, d), (values, d))
+    table.plain(-1).fill(-1, highest(table.spec.dtype))
+    found = site.call(values.free())
+    if not table.padded_axes(-1):
+        return found
+    return found.derive(torch.ops.aten.clamp_max.default, table.true(-1))
+
+
+@rule("multinomial")
+def draw_classes(site: Site) -> Any:
+    x = site.x.plain(-1).fill(range(site.x.ndim - 1), 1).fill(-1, 0)
+    return site.call([*x.layout[:-1], site.result.shape[-1:]])
 
 
 @rule("_assert_async")

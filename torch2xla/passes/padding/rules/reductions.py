@@ -188,6 +188,35 @@ def distances(site: Site) -> Any:
     return site.call([*batch, *a.free(-2), *b.free(-2)])
 
 
+@rule("_cdist_backward")
+def distances_backward(site: Site) -> Any:
+    grad, a, b, distance = site.tensors
+    site.match((a, -1), (b, -1))
+    batch = site.broadcast(site.tensors, range(-site.result.ndim, -2))
+    rows = site.match((a, -2), (grad, -2), (distance, -2))
+    site.match((b, -2), (grad, -1), (distance, -1))
+    for x, dim, neutral in ((grad, -1, 0), (b, -2, 0), (distance, -1, math.inf)):
+        x.fill(dim, neutral)
+    return site.call([*batch, rows, a.layout[-1]])
+
+
+@rule("_trilinear")
+def trilinear(site: Site) -> Any:
+    """Each operand names the dimensions that it lacks."""
+    lacking = [site.fixed(f"expand{i}") for i in (1, 2, 3)]
+    rank = site.x.ndim + len(lacking[0])
+    summed, layout = {d % rank for d in site.fixed("sumdim")}, []
+    has = [[d for d in range(rank) if d not in {n % rank for n in dims}] for dims in lacking]
+    for d in range(rank):
+        places = [(x, own.index(d)) for x, own in zip(site.tensors, has, strict=True) if d in own]
+        dim = site.match(*places)
+        if d not in summed:
+            layout.append(dim)
+        for x, axis in places if d in summed else ():
+            x.fill(axis, 0)
+    return site.call(layout)
+
+
 @rule("linalg_cross")
 def cross(site: Site) -> Any:
     return site.call(site.broadcast(site.tensors))

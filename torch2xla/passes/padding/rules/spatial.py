@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
+
+from torch2xla._compat import _torch
 from torch2xla.graph import padded_ops as ops
 from torch2xla.graph.spec import Size
 from torch2xla.passes.padding.draft import NOWHERE, Value, lowest
-from torch2xla.passes.padding.layouts import Dim, plain_layout
+from torch2xla.passes.padding.layouts import Dim, merged, plain_layout
 from torch2xla.passes.padding.site import NoRule, Site, rule
 
 
@@ -61,15 +64,20 @@ def _box(x: Value, space: range) -> tuple[list[Any], list[Any]]:
     return [x.draft.bucket(x.shape[d]) for d in space], [x.true(d) for d in space]
 
 
-@rule("max_pool2d_with_indices max_pool3d_with_indices")
+@rule("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d")
 def max_pool(site: Site) -> Any:
     x, (leading, space) = site.x, _planes(site)
     x.fill(space, lowest(x.spec.dtype))
+    if site.name.startswith("adaptive"):
+        site.tell(ops.REAL, x.extents(space))
     values, indices = site.call(*[_with_space(leading, site.result.shape)] * 2)
     return values, indices.derive(ops.renumbered, *_box(x, space))
 
 
-@rule("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+@rule("""
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
+    adaptive_max_pool3d_backward
+""")
 def max_pool_backward(site: Site) -> Any:
     x, (_, space) = site["self"], _planes(site)
     site["grad_output"].fill(space, 0)
@@ -115,14 +123,14 @@ def adaptive_average_pool(site: Site) -> Any:
 
 
 @rule("""
-    adaptive_max_pool2d adaptive_max_pool3d adaptive_max_pool2d_backward
-    adaptive_max_pool3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
     upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
     upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+    _upsample_nearest_exact3d_backward
 """)
 def with_exact_planes(site: Site) -> Any:
     """Where sizes are symbolic, torch traces most resizing as indexing, which has its own rules."""
@@ -134,6 +142,32 @@ def with_exact_planes(site: Site) -> Any:
         raise NoRule(*sizes)
     site.sizes("input_size")
     return site.call(*[_with_space(leading, site.result.shape)] * 2)
+
+
+def _patches(site: Site, image: Sequence[Size]) -> Dim:
+    """The layout of the dimension that has each of an image's patches, row by row."""
+    names = "kernel_size", "dilation", "padding", "stride"
+    settings = (list(site.fixed(name)) * 2 for name in names)
+    counts = (
+        _torch.FloorDiv(sympy.sympify(size + 2 * pad - dilation * (taps - 1) - 1), stride) + 1
+        for size, taps, dilation, pad, stride in zip(image[-2:], *settings, strict=False)
+    )
+    return merged(plain_layout(int(n) if n.is_number else n for n in counts), site.draft.is_padded)
+
+
+@rule("im2col")
+def to_patches(site: Site) -> Any:
+    x = site.x.plain([-2, -1]).fill([-2, -1], 0)
+    leading = _with_space(x.free(range(x.ndim - 3)), site.result.shape[:-1])
+    return site.call([*leading, _patches(site, x.shape)])
+
+
+@rule("col2im")
+def from_patches(site: Site) -> Any:
+    x, shape = site.x, site.result.shape
+    site.sizes("output_size")
+    x.relay({x.ndim - 1: _patches(site, shape)}).fill(-1, 0)
+    return site.call(_with_space(x.free(range(x.ndim - 2)), shape))
 
 
 @rule("pixel_shuffle pixel_unshuffle")
