@@ -34,7 +34,13 @@ def test_a_number_from_random_promotes_as_a_number(x):
 
 def test_a_changing_float_is_compared_in_the_tensors_dtype():
     def fn(x, n, limit):
-        return x == limit, x > limit, n == limit, torch.add(n * 0, limit, alpha=2)
+        return (
+            x == limit,
+            x == x.new_full((), 0.2, dtype=torch.float64),
+            x > limit,
+            n == limit,
+            torch.add(n * 0, limit, alpha=2),
+        )
 
     run = compile_strict(fn)
     for limit in (0.1, 0.2, 0.3, 2.0**24):
@@ -88,6 +94,7 @@ def test_a_size_that_is_rounded_to_tens():
         (lambda x, n: torch.full_like(x, n), torch.float16, [-torch.inf], [-1e9]),
         (lambda x, n: F.pad(x, (1, 1), value=n), torch.uint8, [], [-1]),
         (lambda x, n: x**n, torch.int64, [2], [-1]),
+        (lambda x, n: x[0] + torch.arange(n, dtype=x.dtype), torch.int32, [3, 4], []),
         (lambda x, n: x + n, torch.uint8, [300, -1], []),
     ],
 )

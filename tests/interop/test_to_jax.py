@@ -164,6 +164,12 @@ def test_a_write_that_would_be_dropped_is_refused(write):
     assert (model.steps, model.seen, model.plain.tolist()) == (0, [], [0, 0])
 
 
+def test_a_write_to_an_arguments_dict_is_refused():
+    model = Fn(lambda _, x, state: (state.update(last=x * 2), x + 1)[1])
+    with pytest.raises(torch2xla.Error, match="list or dict"):
+        torch2xla.to_jax(model, (torch.ones(2), {"last": torch.ones(2)}))
+
+
 @pytest.mark.parametrize("kernel", [3, 17])
 def test_a_pooling_window_of_minus_infinity_has_torchs_gradient(kernel):
     pool, x = nn.MaxPool2d(kernel, 2, kernel // 2), torch.full((1, 1, 5, 5), -torch.inf)

@@ -17,6 +17,7 @@ from torch2xla.graph.spec import TensorSpec
 
 aten = torch.ops.aten
 
+_SIZED_BY_NUMBERS = (aten.arange, aten.range)
 _REFUSAL = re.compile("without overflow|negative integer powers")
 
 
@@ -27,7 +28,7 @@ def check_overflow(traced: fx.Node, copy: fx.Node) -> None:
     named = arguments(traced)
     kinds = {argument.name: argument.type for argument in _torch.schema_arguments(traced.target)}
     numbers = [name for name, kind in kinds.items() if "number" in kind and named[name] is not None]
-    if not numbers:
+    if not numbers or traced.target.overloadpacket in _SIZED_BY_NUMBERS:
         return
     values: Any = dict(fx.node.map_arg(named, lambda node: node.meta.get("val")))  # type: ignore[arg-type]
     tensors = [x for x in (traced.meta.get("val"), *values.values()) if isinstance(x, Tensor)]
@@ -62,19 +63,24 @@ def _eagers_error(op: Any, values: dict[str, Any], name: str, dtype: torch.dtype
 def _tried(op: Any, values: dict[str, Any]) -> str | None:
     def tiny(value: Any) -> Any:
         if isinstance(value, Tensor):
-            # Filling one element checks nothing.
-            shape = [min(n, 2) if isinstance(n, int) else 2 for n in value.shape]
-            return torch.zeros(shape, dtype=value.dtype, device="cpu")
+            return torch.zeros(_shrunk(value.shape), dtype=value.dtype, device="cpu")
         if isinstance(value, torch.device):
             return torch.device("cpu")
         return 2 if isinstance(value, SymInt) else value
 
+    if isinstance(values.get("size"), (list, tuple)):
+        values = {**values, "size": _shrunk(values["size"])}
     try:
-        with _torch.neutral_dispatch(), _torch.no_python_dispatcher(), torch.random.fork_rng([]):
+        with _torch.neutral_dispatch(), _torch.no_python_dispatcher():
             op(**{name: fx.node.map_aggregate(value, tiny) for name, value in values.items()})
     except Exception as error:
         return str(error) if _REFUSAL.search(str(error)) else None
     return None
+
+
+def _shrunk(shape: Any) -> list[int]:
+    """Not to one element, since filling that checks nothing."""
+    return [min(n, 2) if isinstance(n, int) else 2 for n in shape]
 
 
 def _fail_before(node: fx.Node, message: str) -> None:

@@ -149,17 +149,20 @@ class _Run:
         called = snapshot.model if self.call.function is None else self.call.function
         observer, before = Observer(snapshot.modules, replacements), writes.attributes(snapshot)
 
-        def forward() -> tuple[Any, list[Tensor]]:
+        def forward() -> tuple[Any, list[Tensor], list[Tensor]]:
             # A model may write to its arguments, which autograd forbids for a leaf.
             given = [t.clone() for t in arguments]
             args, kwargs = as_caches(self.call.structure.fill(given))
+            held = split((args, kwargs))[0]
             with observer:
-                return called(*args, **kwargs), given
+                returned = called(*args, **kwargs)
+            stored = [x for x in split((args, kwargs))[0] if id(x) not in set(map(id, held))]
+            return returned, given, stored
 
         if self._seeks_state:
             writes.refuse_state(snapshot, forward, arguments)
             return [], []
-        returned, given = forward()
+        returned, given, stored = forward()
         self.changes_attributes = bool(writes.changed(before, writes.attributes(snapshot)))
         results, self.result = split(plain(returned))
         self.result_count = len(results)
@@ -172,6 +175,8 @@ class _Run:
         writes.refuse_written("parameter", dict(zip(snapshot.parameters, parameters, strict=True)))
         if self.call.function is None:
             writes.refuse_written("argument", {f"#{i}": x for i, x in enumerate(given)}, results)
+            if not set(map(id, stored)) <= set(map(id, results)):
+                writes.refuse("a list or dict among its arguments", "Return the new values.")
         self.draws = sum(map(is_random, observer.graph.nodes))
         seeds = zip((results[i] for i in self.cotangents), cotangents, strict=False)
         return [*results, *self._buffers()], list(seeds)

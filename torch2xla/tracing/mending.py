@@ -52,7 +52,7 @@ def mend(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> list[An
 
 
 def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
+    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
 
 
 def _call_before(user: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:

@@ -63,7 +63,8 @@ def is_foreign(value: Any) -> bool:
 def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
     """In the midst of a trace. None for a tensor from outside it."""
     tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
-    slot = get_proxy_slot(from_fun(tensor), tracer, None)
+    inner: Any = from_fun(tensor)
+    slot: Any = get_proxy_slot(inner, tracer, None)
     return slot and slot.proxy.node
 
 

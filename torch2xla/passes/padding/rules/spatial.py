@@ -148,7 +148,7 @@ def _patches(site: Site, image: Sequence[Size]) -> Dim:
     """The layout of the dimension that has each of an image's patches, row by row."""
     names = "kernel_size", "dilation", "padding", "stride"
     settings = (list(site.fixed(name)) * 2 for name in names)
-    counts = (
+    counts: Any = (
         _torch.FloorDiv(sympy.sympify(size + 2 * pad - dilation * (taps - 1) - 1), stride) + 1
         for size, taps, dilation, pad, stride in zip(image[-2:], *settings, strict=False)
     )
