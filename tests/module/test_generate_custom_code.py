@@ -80,6 +80,8 @@ def test_a_patched_function_of_transformers(monkeypatch):
     source = transformers.models.llama.modeling_llama
     monkeypatch.setattr(source, "rotate_half", lambda x: x.flip(2))
     assert_same_results(tiny("llama"), **prompts(5), **WHOLE)
+    with pytest.raises(torch2xla.Error, match="prompt cannot be padded"):
+        torch2xla.export_generate(tiny("llama"), prompts(5), max_new_tokens=3)
 
 
 @slow

@@ -58,6 +58,13 @@ def is_scratch(value: Any) -> bool:
     )
 
 
+def window_of(layer: Any) -> int | None:
+    """How many tokens a layer of a cache remembers, if it forgets any."""
+    if not getattr(layer, "is_sliding", False):
+        return None
+    return getattr(layer, "sliding_window", None) or layer.max_cache_len
+
+
 def masked_windows(model: Any) -> list[int | None]:
     """For each layer of the cache, the window that the model's code has a mask for, or None."""
     config = model.config.get_text_config(decoder=True)
@@ -69,7 +76,7 @@ def masked_windows(model: Any) -> list[int | None]:
         mask = "chunked" if kind == "chunked_attention" else "sliding_window"
         names = (f"create_{mask}_causal_mask", "create_masks_for_generate")
         is_masked = any(name in vars(source) for source in sources if source for name in names)
-        return getattr(layer, "sliding_window", None) if is_masked else None
+        return window_of(layer) if is_masked else None
 
     return list(map(window, layers, kinds))
 

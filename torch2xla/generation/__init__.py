@@ -1,1 +1,1 @@
-"""Hugging Face `generate` on XLA. Only `arrays` can be imported without transformers."""
+"""Hugging Face `generate` on XLA. Only `cache_arrays` can be imported without transformers."""

@@ -46,20 +46,16 @@ def why_not_fixed(cache: Any) -> str | None:
 
 def unmasked_window(model: Any, cache: Any) -> int | None:
     """The least window that only the cache applies. Fixed buffers keep what it would forget."""
-    windows = _windows(_parts(cache)[0])
+    windows = list(map(_transformers.window_of, _parts(cache)[0].layers))
     if not any(windows):
         return None
-    masked = _transformers.masked_windows(model)
-    pairs = zip_longest(windows, masked)
     # A StaticCache that is shorter than the window has its own length as that.
-    if cache.is_compileable:
-        pairs = ((ours, its and min(its, ours or its)) for ours, its in pairs)  # type: ignore[assignment]
-    return min((ours for ours, its in pairs if ours and ours < (its or ours + 1)), default=None)
-
-
-def _windows(cache: Any) -> list[int | None]:
-    layers = getattr(cache, "layers", ())
-    return [x.get_max_length() if getattr(x, "is_sliding", False) else None for x in layers]
+    unmasked = (
+        window
+        for window, masked in zip_longest(windows, _transformers.masked_windows(model))
+        if window and not (masked and (cache.is_compileable or masked <= window))
+    )
+    return min(unmasked, default=None)
 
 
 def has_recurrent_state(cache: Any) -> bool:

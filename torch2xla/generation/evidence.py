@@ -6,6 +6,7 @@ trace shows whether that was all the code that ran. Any other code has to pass p
 
 from __future__ import annotations
 
+import inspect
 import os
 import sysconfig
 from dataclasses import dataclass, field
@@ -50,9 +51,10 @@ def _folders(*packages: str) -> tuple[str, ...]:
 
 TORCH = _folders("torch")
 TRANSFORMERS_AND_OURS = (*_folders("transformers", "torch2xla"), "<torch2xla")
+_HELPERS = ("huggingface_hub", "kernels", "safetensors", "peft")
 # What transformers' models call. PEFT's LoRA layers count too: they treat each token by itself,
 # and the variants that do not bring hooks along.
-_LIBRARIES = (*TORCH, *TRANSFORMERS_AND_OURS, *_folders("huggingface_hub", "kernels", "peft"))
+_LIBRARIES = (*TORCH, *TRANSFORMERS_AND_OURS, *_folders(*_HELPERS))
 _OWN_CLASSES = ("transformers.", "peft.tuners.lora.", "peft.tuners._buffer_dict")
 _PYTHON = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 
@@ -87,13 +89,23 @@ def foreign_parts(model: nn.Module) -> tuple[tuple[str, Any], ...]:
     found = [("", _identity(hook)) for hook in dynamo.global_forward_hooks()]
     for name, module in model.named_modules():
         kind = type(module)
-        if kind not in _LAYERS and not kind.__module__.startswith(_OWN_CLASSES):
+        is_usual = kind in _LAYERS or kind.__module__.startswith(_OWN_CLASSES)
+        if not (is_usual or _is_built_by_transformers(model, name, kind)):
             found.append((name, kind))
         if "forward" in module.__dict__:
             found.append((name, _identity(module.forward)))
         for hook in dynamo.forward_hooks(module):
             found.append((name, _identity(hook)))
     return tuple(part for part in found if not is_library_code(part[1]))
+
+
+def _is_built_by_transformers(model: nn.Module, name: str, kind: type) -> bool:
+    """Whether it is a layer of torch that a constructor above it names, as in an image encoder."""
+    path = name.split(".")
+    owners = (type(model.get_submodule(".".join(path[:i]))) for i in range(len(path)))
+    makers = (inspect.unwrap(c.__init__) for c in owners if c.__module__.startswith(_OWN_CLASSES))
+    is_torch = kind.__module__.startswith("torch.nn.modules.")
+    return is_torch and any(kind.__name__ in maker.__code__.co_names for maker in makers)
 
 
 def has_users_hooks(model: nn.Module) -> bool:

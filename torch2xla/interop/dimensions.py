@@ -15,7 +15,7 @@ from torch import Tensor
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import exporting, pytree
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.generation import arrays as caches
+from torch2xla.generation import cache_arrays
 from torch2xla.graph.ops import placeholders
 from torch2xla.interop.observer import WholeOps
 from torch2xla.interop.snapshot import Snapshot
@@ -47,13 +47,13 @@ class Dimensions:
 
 def dimensions(snapshot: Snapshot, args: Any, kwargs: Any, dynamic_shapes: Any) -> Dimensions:
     """Lets torch.export check that the model really takes every size that was asked for."""
-    forms = caches.forms_in((args, kwargs))
+    forms = cache_arrays.forms_in((args, kwargs))
 
     def with_caches(model: Any, *call: Any) -> Any:
-        return caches.as_caches(caches.packed(model, call, forms))
+        return cache_arrays.as_caches(cache_arrays.packed(model, call, forms))
 
     # torch.export would take a tensor that is passed twice for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, _distinct, caches.as_tuples((args, kwargs)))
+    args, kwargs = pytree.tree_map_only(Tensor, _distinct, cache_arrays.as_tuples((args, kwargs)))
     with explained(), snapshot.installed(snapshot.modes), WholeOps():
         if forms:
             snapshot.model.register_forward_pre_hook(with_caches, prepend=True, with_kwargs=True)

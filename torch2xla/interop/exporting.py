@@ -15,7 +15,7 @@ from torch2xla._compat import _jax, _torch
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import jax_dtype
 from torch2xla.errors import CompileError, Error, OptionError, explain, summary, user_line
-from torch2xla.generation.arrays import as_tuples
+from torch2xla.generation.cache_arrays import as_tuples
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate

@@ -17,7 +17,7 @@ from torch2xla.bounded import BoundedTable
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import TORCH_DTYPES, jax_dtype
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.generation import arrays as caches
+from torch2xla.generation import cache_arrays
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.interop.arrays import check_representable, narrowed, to_array
 from torch2xla.interop.evaluation import mesh_of, with_auto_axes
@@ -69,10 +69,10 @@ class ModelFunction:
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self.snapshot = snapshot = Snapshot(model)
-        args, kwargs = self.arguments = caches.packed(
+        args, kwargs = self.arguments = cache_arrays.packed(
             snapshot.model, example_call(args, kwargs), {}
         )
-        self._cache_forms = caches.forms_in(self.arguments)
+        self._cache_forms = cache_arrays.forms_in(self.arguments)
         # Settings such as use_cache=False hold unless a call gives another value.
         self.settings = {name: value for name, value in kwargs.items() if not split(value)[0]}
         self._examples = {}
@@ -105,7 +105,7 @@ class ModelFunction:
     ) -> tuple[Any, State]:
         """The model's result, and the buffers that it updated. It draws a key only if it must."""
         snapshot, kwargs = self.snapshot, {**self.settings, **kwargs}
-        args, kwargs = caches.packed(snapshot.model, (tuple(args), kwargs), self._cache_forms)
+        args, kwargs = cache_arrays.packed(snapshot.model, (tuple(args), kwargs), self._cache_forms)
         state = {
             **self._ordered("params", params, snapshot.parameters),
             **self._ordered("buffers", buffers, snapshot.buffers),

@@ -19,7 +19,7 @@ from torch2xla._compat._torch import exporting
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
-from torch2xla.generation.arrays import as_caches
+from torch2xla.generation.cache_arrays import as_caches
 from torch2xla.graph.capture import capture
 from torch2xla.graph.facts import body_of
 from torch2xla.graph.ops import is_random, op_name, outputs, placeholders

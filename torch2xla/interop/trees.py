@@ -14,7 +14,7 @@ from jax import Array, tree_util
 from torch import Tensor
 
 from torch2xla.errors import Error, explain, user_line
-from torch2xla.generation.arrays import is_cache, returned
+from torch2xla.generation.cache_arrays import is_cache, returned
 
 CONSTANTS = (type(None), bool, int, float, complex, str)
 
