@@ -69,6 +69,18 @@ def test_code_that_would_see_padding_gets_none(change):
 
 
 @slow
+def test_code_in_each_of_several_repeated_blocks(tmp_path):
+    model, inputs = tiny("llama", num_hidden_layers=4), {**prompts(5), "max_new_tokens": 1}
+    for layer in model.model.layers:
+        layer.mlp = Around(layer.mlp, steer_last)
+    settings = {**inputs, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**settings).logits
+    for _ in ("traced", "from the disk cache"):
+        actual = torch2xla.wrap(model, cache_dir=tmp_path).generate(**settings).logits
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
+
+
+@slow
 def test_a_layer_of_torch_in_place_of_transformers_own():
     model = tiny("llama")
     model.model.layers[0].input_layernorm = nn.Softmax(dim=1)
