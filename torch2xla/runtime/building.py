@@ -1,13 +1,13 @@
-"""The one pipeline from a segment's graph and its sizes to a Program."""
+"""The one pipeline from a segment's graph and its sizes to an Executable."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import sympy
 import torch
@@ -30,26 +30,11 @@ from torch2xla.lowering.walker import Walker
 from torch2xla.options import Contract, Options
 from torch2xla.passes.specialize import isolate
 from torch2xla.runtime import background, tuning
-from torch2xla.runtime.crossing.remote import Inputs, RemoteCrossing, lay_out
-from torch2xla.runtime.crossing.shared import SharedCrossing
 from torch2xla.runtime.devices.discovery import CPU
 from torch2xla.runtime.devices.placement import Placement
 from torch2xla.runtime.executable import Executable, Job, compile_function, compiling, load_function
-from torch2xla.runtime.planning import PlannedProgram
-from torch2xla.runtime.program import Program
 from torch2xla.runtime.signature import Shardings, Signature
 from torch2xla.waiting import waiting
-
-
-class Pending(NamedTuple):
-    """A program that is being compiled in the background."""
-
-    executable: Future[Executable]
-    finish: Callable[[Executable], Program]
-
-    @property
-    def is_finished(self) -> bool:
-        return self.executable.done() and not self.executable.cancelled()
 
 
 class Numbers:
@@ -118,44 +103,41 @@ class Builder:
         return Signature(self.numbers.specs(inputs), results, len(self.outline.written))
 
     def build(
-        self, sizes: Sequence[int], target: Target, inputs: Inputs, public: Container[int]
-    ) -> Program | Pending:
-        """The user gets the results at `public`."""
-        signature = self.signature(sizes)
-        shardings = lay_out(self.placement, signature, inputs) if self.placement else None
-        job = Job(signature, target, self.options, self.contract, shardings)
-        finish = partial(self._program, job, public)
+        self, sizes: Sequence[int], job: Job, inputs: Any, as_program: tuning.AsProgram
+    ) -> Executable | Future[Executable]:
+        """The last two serve mode="max-autotune", which times several forms on those inputs."""
+        target = job.target
         with waiting(self.activity(sizes)):
             key = self.outline.key and self.outline.key.joined(sizes)
-            if self.options.autotunes and shardings is None and target.platform == "cpu":
-                return self._tuned(sizes, job, key, inputs, public)
+            if self.options.autotunes and job.shardings is None and target.platform == "cpu":
+                return self._tuned(sizes, job, key, inputs, as_program)
             function = self._function(sizes, target)
             if (executable := load_function(function, job, key)) is not None:
-                return finish(executable)
+                return executable
             lines = lines_of(self.graph)
             if not self._compiles_in_background:
-                return finish(compile_function(function, job, key, lines))
+                return compile_function(function, job, key, lines)
             # Decomposing traces with FX, which patches nn.Module for all threads.
             with compiling():
                 function = self._function(sizes, target, self._prepared(sizes, target))
-        return Pending(
-            background.submit(lambda: compile_function(function, job, key, lines)), finish
-        )
+        return background.submit(lambda: compile_function(function, job, key, lines))
 
     def _tuned(
-        self, sizes: Sequence[int], job: Job, key: Key | None, inputs: Any, public: Container[int]
-    ) -> Program:
-        made: dict[str, Program] = {}
+        self,
+        sizes: Sequence[int],
+        job: Job,
+        key: Key | None,
+        inputs: Any,
+        as_program: tuning.AsProgram,
+    ) -> Executable:
+        made: dict[str, Executable] = {}
 
-        def make(form: tuning.Form) -> Program:
+        def make(form: tuning.Form) -> Executable:
             if repr(form) not in made:
                 own = tuning.in_form(job, form)
-                function = self._function(sizes, own.target)
-                executable = load_function(function, own, key)
-                executable = executable or compile_function(
-                    function, own, key, lines_of(self.graph)
-                )
-                made[repr(form)] = self._program(own, public, executable)
+                function, lines = self._function(sizes, own.target), lines_of(self.graph)
+                loaded = load_function(function, own, key)
+                made[repr(form)] = loaded or compile_function(function, own, key, lines)
             return made[repr(form)]
 
         disk = DiskCache.open(self.options)
@@ -164,8 +146,8 @@ class Builder:
         )
         form = disk.load(key_of_form) if disk and key_of_form else None
         if form is None and len(inputs) == len(job.signature.inputs):
-            changes = tuning.candidates(self.graph, job)
-            form = tuning.quickest(changes, make, inputs, job.signature.writes)
+            changes, writes = tuning.candidates(self.graph, job), job.signature.writes
+            form = tuning.quickest(changes, lambda form: as_program(make(form)), inputs, writes)
             if disk and key_of_form:
                 disk.store(key_of_form, form)
         # `warm_up` has no inputs to time, and so takes the form that last won.
@@ -184,19 +166,6 @@ class Builder:
     def _compiles_in_background(self) -> bool:
         # PyTorch would draw another dropout mask than the other half, on XLA, does.
         return self.options.background and not any(map(shares_a_seed, self.graph.nodes))
-
-    def _program(self, job: Job, public: Container[int], executable: Executable) -> Program:
-        signature, shardings = job.signature, job.shardings
-        if shardings is None:
-            # record_stream protects only memory that torch allocated.
-            is_copied = self.contract.resizable_results or signature.device.type == "cuda"
-            copied = public if is_copied else ()
-            return Program(executable, SharedCrossing(executable, signature, copied))
-        if shardings.placement.is_absent:
-            return PlannedProgram(executable, signature)
-        kept = {i for i in range(len(signature.results)) if i not in public}
-        is_read = self.options.verify  # which reads everything in PyTorch
-        return Program(executable, RemoteCrossing(signature, shardings, None if is_read else kept))
 
     def _prepared(self, sizes: Sequence[int], target: Target) -> fx.Graph:
         return prepare(self.graph, dict(zip(self.symbols, sizes, strict=True)), target)

@@ -21,10 +21,11 @@ from torch2xla.graph.ops import shares_a_seed
 from torch2xla.lowering.support import Support, Unlowerable
 from torch2xla.options import Options
 from torch2xla.runtime import fallback
-from torch2xla.runtime.building import Builder, Pending
+from torch2xla.runtime.building import Builder
 from torch2xla.runtime.devices.discovery import home_device
 from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.interrupts import Commit
+from torch2xla.runtime.linking import Pending, link
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket
 from torch2xla.runtime.sizes.ladder import Demand
@@ -251,7 +252,7 @@ class SegmentRunner:
         self._log_compile(shape.sizes)
         try:
             tensors = builder.numbers.pack(values)
-            return builder.build(shape.sizes, shape.target, tensors, self.public_results)
+            return link(builder, shape.sizes, shape.target, tensors, self.public_results)
         except (CompileError, Unlowerable) as error:
             if builder.options.strict:
                 raise

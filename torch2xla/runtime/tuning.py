@@ -16,13 +16,14 @@ from torch2xla._compat import _torch
 from torch2xla.errors import CompileError, summary
 from torch2xla.graph.ops import op_name
 from torch2xla.graph.spec import spec_of, tensor_specs
-from torch2xla.runtime.executable import YNN_FUSIONS, Job
-from torch2xla.runtime.program import Program
+from torch2xla.runtime.executable import YNN_FUSIONS, Executable, Job
 
 log = logging.getLogger(__name__)
 
 # How one form differs from the default: fields of the Target, and XLA's options.
 Form = dict[str, Any]
+Program = Callable[[Sequence[Tensor]], list[Tensor]]
+AsProgram = Callable[[Executable], Program]
 
 ROUNDS = 5
 TURN_SECONDS = 0.03

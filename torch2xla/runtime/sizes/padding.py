@@ -19,7 +19,8 @@ from torch2xla.lowering.pipeline import prepare_padded
 from torch2xla.lowering.support import Support
 from torch2xla.passes.padding.cost import Work
 from torch2xla.passes.padding.pad import Padded
-from torch2xla.runtime.building import Builder, Pending
+from torch2xla.runtime.building import Builder
+from torch2xla.runtime.linking import Pending, link
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket, Buckets
 from torch2xla.runtime.sizes.ports import Ports, marked_bucket
@@ -82,7 +83,7 @@ class Padding:
     ) -> Program | Pending:
         tensors = self.builder.numbers.pack(self._ports_for(bucket, sizes).padded_inputs(values))
         return self.programs.put(
-            (bucket, target), self.builder.build(bucket, target, tensors, public)
+            (bucket, target), link(self.builder, bucket, target, tensors, public)
         )
 
     def ready_for(self, sizes: Bucket, target: Target) -> tuple[Bucket, Program] | None:
@@ -105,7 +106,7 @@ class Padding:
         # More would push each other out of the table. The largest is kept, and covers the rest.
         room = max(MAX_ENTRIES - len(compiled), 1)
         for bucket in wanted[:: -(-len(wanted) // room) or 1]:
-            self.programs.put((bucket, target), self.builder.build(bucket, target, inputs, public))
+            self.programs.put((bucket, target), link(self.builder, bucket, target, inputs, public))
         self.buckets.is_settled = True
 
     def run(
