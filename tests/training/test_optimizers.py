@@ -136,6 +136,7 @@ class WithItsOwnSchedule(optim.SGD):
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.slow
 def test_a_step_that_steps_a_scheduler():
     assert Twins(mlp(), built(WithItsOwnSchedule)).run(batches(4)).xla_compiles <= 2
 

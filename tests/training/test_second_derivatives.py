@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import counted
-from tests.training.loops import Twins, sgd
+from tests.training.loops import Twins, sgd, tiny_llama
 from torch2xla.errors import FallbackWarning
 
 slow = pytest.mark.slow
@@ -162,3 +162,14 @@ def test_what_cannot_be_one_program_still_gives_eagers_update(loss_fn):
             twins.close(twins.step(*batch), twins.eager(*batch))
     twins.assert_same_state()
     assert grown.xla_calls > 0
+
+
+@slow
+def test_a_penalty_on_a_language_models_embeddings():
+    def loss_fn(model, ids):
+        embedded = model.get_input_embeddings()(ids)
+        loss = model(inputs_embeds=embedded, labels=ids).loss
+        return loss + slope(loss, embedded).square().sum()
+
+    model = tiny_llama(attn_implementation="eager", num_hidden_layers=2)
+    assert Twins(model, sgd, loss_fn).run([(torch.randint(64, (2, 6)),)] * 2).xla_calls == 2

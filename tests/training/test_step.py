@@ -299,6 +299,7 @@ def test_float16_autocast_is_refused(inside, loss_fn):
     assert_unchanged(model, optimizer, before)
 
 
+@pytest.mark.slow
 def test_float16_autocast_may_serve_a_teacher():
     teacher = mlp()
 
