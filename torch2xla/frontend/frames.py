@@ -20,7 +20,7 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import dynamo
 from torch2xla.frontend.settings import Settings
 from torch2xla.lowering.support import remedy_for
-from torch2xla.runtime import fallback
+from torch2xla.runtime import fallback, weights
 from torch2xla.waiting import waiting
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
@@ -83,6 +83,8 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
             raced = self._compiles != compiles_before
             if raced and code is self._entry:
                 raise CompiledMeanwhile
+            # Dynamo reads the value of a 0-d tensor, such as a batch norm's count.
+            weights.fetch_all(only_scalars=True)
             others = max(dynamo.graph_count(code) - self._distinct[code], 0)
             with (
                 tracing_settings(self._settings.dynamic, others),

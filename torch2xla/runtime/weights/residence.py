@@ -241,11 +241,11 @@ def release(tensors: Iterable[Any]) -> None:
                 resident.release()
 
 
-def fetch_all() -> None:
+def fetch_all(only_scalars: bool = False) -> None:
     """Brings every weight and optimizer state up to date."""
     if not ahead:
         return
     with lock:
         for _, resident in sorted(ahead.items()):
-            if resident.role == "weight":
+            if resident.role == "weight" and not (only_scalars and resident.order):
                 resident.fetch()
