@@ -18,9 +18,9 @@ from jax import Array
 import torch2xla
 from benchmarks.plain_jax import llama, resnet, training
 from benchmarks.workloads import LLAMA_1B
+from torch2xla.compiler.targets.cards import CARDS, absent_devices
 from torch2xla.converters.dtypes import jax_dtype
-from torch2xla.diagnostics.planning.report import ProgramPlan
-from torch2xla.runtime.devices.cards import CARDS, absent_devices
+from torch2xla.tools.planning.report import ProgramPlan
 
 TARGET = 1.15
 RATE = 1e-3

@@ -36,7 +36,7 @@ def fresh_start(tmp_path, monkeypatch):
 @pytest.fixture
 def compiled_programs(monkeypatch):
     """Each program that XLA compiles during the test."""
-    from torch2xla.runtime import executable
+    from torch2xla.compiler import executable
 
     made, compile_ = [], executable._compile
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from torch2xla import versions
+from torch2xla._support import versions
 
 if TYPE_CHECKING:
+    from torch2xla._support.counters import stats
     from torch2xla.converters import register_converter
-    from torch2xla.counters import stats
-    from torch2xla.diagnostics import explain, plan
     from torch2xla.errors import Error, FallbackWarning
     from torch2xla.interop import export, export_generate, from_flax, from_jax, to_flax, to_jax
     from torch2xla.module import unwrap, wrap
     from torch2xla.runtime.weights import sync
+    from torch2xla.tools.explanation import explain
+    from torch2xla.tools.planning import plan
+    from torch2xla.tools.warming import warm_up
     from torch2xla.training import train_step
     from torch2xla.training.trainer import Trainer
-    from torch2xla.warming import warm_up
 
 __all__ = [
     "Error",
@@ -46,15 +47,16 @@ if importlib.util.find_spec("transformers") is None:
 _HOMES = {
     **dict.fromkeys(("Error", "FallbackWarning"), "errors"),
     "register_converter": "converters",
-    "stats": "counters",
-    **dict.fromkeys(("explain", "plan"), "diagnostics"),
+    "stats": "_support.counters",
+    "explain": "tools.explanation",
+    "plan": "tools.planning",
     **dict.fromkeys(("export", "from_flax", "from_jax", "to_flax", "to_jax"), "interop"),
     "export_generate": "interop",
     **dict.fromkeys(("unwrap", "wrap"), "module"),
     "sync": "runtime.weights",
     "train_step": "training",
     "Trainer": "training.trainer",
-    "warm_up": "warming",
+    "warm_up": "tools.warming",
 }
 
 

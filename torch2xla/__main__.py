@@ -1,3 +1,3 @@
-from torch2xla.cli import main
+from torch2xla.tools.cli import main
 
 raise SystemExit(main())

@@ -10,8 +10,8 @@ import torch
 import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import Twins, adamw, assert_unchanged, batches, classify, mlp, snapshot
-from torch2xla.runtime import building, executable
-from torch2xla.tracing import functional as tracing
+from torch2xla.capture import functional as tracing
+from torch2xla.compiler import building, executable
 from torch2xla.training import rehearsal
 
 either_device = pytest.mark.parametrize("device", [0, 1])
@@ -54,7 +54,7 @@ def test_ctrl_c_in_a_compile(place, monkeypatch):
 def test_ctrl_c_in_a_step_waits_until_the_step_is_whole(device, monkeypatch):
     twins, handler = twins_on(device), signal.getsignal(signal.SIGINT)
     twins.run(batches(3))
-    for place in [(torch2xla.counters, "count"), (rehearsal.Update, "commit")]:
+    for place in [(torch2xla._support.counters, "count"), (rehearsal.Update, "commit")]:
         [batch] = batches(1)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             press_ctrl_c_in(patch, *place)

@@ -13,7 +13,7 @@ import torch
 import torch2xla
 from tests.helpers import compile_strict, on_xla
 from tests.training.loops import adamw, batches, classify, mlp
-from torch2xla import bounded
+from torch2xla._support import bounded
 
 MB = 2**20
 # The table of 64 programs is full after warm-up, so this bounds what evicted ones leave behind.

@@ -21,9 +21,9 @@ from tests.training.loops import (
     snapshot,
     tiny_llama,
 )
-from torch2xla.cli import doctor
+from torch2xla.compiler.targets import discovery
 from torch2xla.runtime import memory
-from torch2xla.runtime.devices import discovery
+from torch2xla.tools.cli import doctor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

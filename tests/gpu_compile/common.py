@@ -4,7 +4,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 import torch2xla
-from torch2xla.tracing import attention
+from torch2xla.capture import attention
 
 aten = torch.ops.aten
 needs_compiler = pytest.mark.usefixtures("gpu_compiler")

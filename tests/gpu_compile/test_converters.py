@@ -1,4 +1,4 @@
-"""A sample of each entry of op_db, and each case of tests/layers, compiles for an H100."""
+"""A sample of each entry of op_db, and each case of the layer tests, compiles for an H100."""
 
 import warnings
 
@@ -7,8 +7,8 @@ import pytest
 import torch2xla
 from tests.conformance.cases import call_all, choose
 from tests.conformance.expected import failure_reason
+from tests.converters.layers.cases import CASES
 from tests.gpu_compile.common import needs_compiler
-from tests.layers.cases import CASES
 
 pytestmark = [needs_compiler, pytest.mark.slow]
 

@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 
 import torch2xla
 from tests.gpu_compile.common import ids, llama, needs_compiler, step_of, use_cuda_ops
-from torch2xla import cli
+from torch2xla.tools import cli
 
 pytestmark = [needs_compiler, pytest.mark.slow]
 

@@ -6,10 +6,10 @@ from torch.utils import _pytree as pytree
 
 import torch2xla
 from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS
-from tests.devices.test_lowering import shallow_model
 from tests.gpu_compile.common import needs_compiler, use_cuda_ops
 from tests.models.test_zoo import mark_what_varies
 from tests.models.zoo import ZOO
+from tests.runtime.devices.test_lowering import shallow_model
 
 pytestmark = [needs_compiler, pytest.mark.slow]
 

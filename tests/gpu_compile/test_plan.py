@@ -14,12 +14,12 @@ from torch import nn
 import torch2xla
 from tests.gpu_compile.common import LLAMA, ids, llama, needs_compiler
 from tests.helpers import counted, on_xla
-from torch2xla import cli
 from torch2xla._compat import _jax
+from torch2xla.compiler import building
+from torch2xla.compiler.targets import cards
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError, OptionError
-from torch2xla.runtime import building
-from torch2xla.runtime.devices import cards
+from torch2xla.tools import cli
 from torch2xla.training import fused
 
 slow = pytest.mark.slow

@@ -10,8 +10,8 @@ from flax import nnx
 from torch import nn
 
 import torch2xla
+from tests.converters.layers.test_quantized import CONFIGS, quantization
 from tests.interop.common import array, assert_close
-from tests.layers.test_quantized import CONFIGS, quantization
 
 KINDS = {name: config for name, config in CONFIGS.items() if config}
 KINDS["float8"] = quantization.Float8WeightOnlyConfig

@@ -10,7 +10,7 @@ import transformers as hf
 import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from tests.module.tiny_models import tiny
-from torch2xla.frontend.settings import Settings
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.module.function import restore_function
 from torch2xla.module.wrapper import Wrapper
 

@@ -22,7 +22,7 @@ from torch.testing import assert_close
 import torch2xla
 from tests.helpers import counted, heavy_torch_ops, on_xla
 from torch2xla import unwrap, wrap
-from torch2xla.frontend.settings import FORMAT_VERSION, Settings
+from torch2xla.capture.dynamo.settings import FORMAT_VERSION, Settings
 from torch2xla.runtime.program import Program
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

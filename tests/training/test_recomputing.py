@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import torch2xla
 from tests.helpers import on_xla
 from tests.training.loops import Twins, language_loss, sgd, tiny_llama
-from torch2xla.runtime import building, segment
+from torch2xla.compiler import building
+from torch2xla.runtime import segment
 
 
 class Stack(nn.Module):

@@ -13,8 +13,8 @@ import torch
 import transformers as hf
 
 import torch2xla
-from tests.devices.conftest import remote, traffic  # noqa: F401
 from tests.helpers import counted, on_xla
+from tests.runtime.devices.conftest import remote, traffic  # noqa: F401
 from tests.training.loops import tiny_llama
 from tests.training.trainers import (
     MeanTagger,

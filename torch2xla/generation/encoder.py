@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch2xla._compat._transformers import RUN_ENCODER, is_stock
-from torch2xla.frontend.compiler import call
+from torch2xla.capture.dynamo.compiler import call
 from torch2xla.generation.evidence import Axis, Evidence, Unproved
 from torch2xla.generation.padding import edge_padded, prompt_size, with_rows, zero_padded
 from torch2xla.generation.programs import Programs, Request

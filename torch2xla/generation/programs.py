@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from torch2xla import backend
 from torch2xla._compat import _transformers
 from torch2xla._compat._torch import dynamo, pytree
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
+from torch2xla.capture import dynamo_graphs
+from torch2xla.capture.dynamo.compiler import Entry
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.errors import summary
-from torch2xla.frontend.compiler import Entry
-from torch2xla.frontend.settings import Settings
 from torch2xla.generation.evidence import (
     Axis,
     Evidence,
@@ -190,7 +190,7 @@ def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -
 
     def build(graph: fx.Graph, **keywords: Any) -> Any:
         graphs.append(graph)
-        return backend.build_graph(graph, **keywords)
+        return dynamo_graphs.build_graph(graph, **keywords)
 
     run = _compiled(module, examples, options, builder=build)
     if not graphs:
@@ -249,7 +249,7 @@ def _compiled(
     # Otherwise the caller's own loop does the repeating, and Python runs for each token.
     repeats = request.repeats and is_whole and not has_effects
     contract = Contract(disposable_state=True, repeats=repeats)
-    run = backend.compile_dynamo_graph(module, examples, options, contract, **more)
+    run = dynamo_graphs.compile_dynamo_graph(module, examples, options, contract, **more)
     return run if is_whole else partial(_run_and_fetch, run)
 
 

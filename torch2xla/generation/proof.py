@@ -17,12 +17,12 @@ import torch
 from torch import fx
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.passes.padding.layouts import quotient
 from torch2xla.generation.evidence import TORCH, TRANSFORMERS_AND_OURS
 from torch2xla.graph.facts import facts
 from torch2xla.graph.ops import arguments, is_getitem, op_name
 from torch2xla.graph.spec import ScalarSpec, spec_of, tensor_specs
 from torch2xla.graph.symbols import free_symbols
-from torch2xla.passes.padding.layouts import quotient
 
 Symbols = set[sympy.Symbol]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.generation import EosTokenCriteria, StoppingCriteria, StoppingCriteriaList
 
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
 from torch2xla.generation.cache import MAX_RESERVED, FixedCache
 from torch2xla.generation.padding import DECODER_ONLY, ENCODER_DECODER, cache_size, prompt_size
 from torch2xla.generation.programs import Programs
@@ -23,7 +23,7 @@ from torch2xla.generation.steps import CACHE
 from torch2xla.generation.support import has_tensors
 from torch2xla.runtime.precompile import warm_graphs
 from torch2xla.runtime.sizes.ladder import fixed_rung
-from torch2xla.verification.comparison import same_random_state
+from torch2xla.runtime.verification.comparison import same_random_state
 
 _TEXT_INPUTS = {
     *(name for names in (DECODER_ONLY, ENCODER_DECODER) for name in (names.mask, names.positions)),

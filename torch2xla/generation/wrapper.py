@@ -17,7 +17,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from torch2xla._compat import _torch, _transformers
 from torch2xla._compat._torch import dynamo
 from torch2xla._compat._transformers import CACHE, RUN_ENCODER, SAMPLE, is_stock
-from torch2xla.frontend.compiler import call
+from torch2xla.capture.dynamo.compiler import call
 from torch2xla.generation import encoder, loop
 from torch2xla.generation.cache import has_recurrent_state, unmasked_window, why_not_fixed
 from torch2xla.generation.driver import Driver, warn_of_slow_cache

@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from torch import fx
 
+from torch2xla.compiler.lowering.walker import Walker
 from torch2xla.converters import Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import UnsupportedError, explain, user_line
 from torch2xla.interop.fusions import fenced
 from torch2xla.interop.trace import Trace
-from torch2xla.lowering.walker import Walker
 
 # A graph's outputs, and whether every check passed. That is None if there are no checks.
 Outcome = tuple[list[Any], Array | None]

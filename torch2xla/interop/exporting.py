@@ -12,6 +12,8 @@ from jax import Array, lax
 from torch import Tensor, nn
 
 from torch2xla._compat import _jax, _torch
+from torch2xla.compiler.lowering.pipeline import prepare
+from torch2xla.compiler.passes.decompositions import find_decomposition
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import jax_dtype
 from torch2xla.errors import CompileError, Error, OptionError, explain, summary, user_line
@@ -28,10 +30,8 @@ from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.stage import Stage
 from torch2xla.interop.trace import trace
 from torch2xla.interop.trees import split
-from torch2xla.lowering.pipeline import prepare
 from torch2xla.module import wrap
 from torch2xla.options import PLATFORMS
-from torch2xla.passes.decompositions import find_decomposition
 
 # A serialized program is one flatbuffer, of at most 2 GiB. Some of that goes to its code.
 MAX_EMBEDDED_BYTES = 2**31 - 2**24

@@ -13,7 +13,7 @@ import torch
 from jax import Array, tree_util
 from torch import Tensor, nn
 
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
 from torch2xla.converters import TABLE, Target
 from torch2xla.converters.dtypes import TORCH_DTYPES, jax_dtype
 from torch2xla.errors import Error, explain, user_line

@@ -13,6 +13,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from torch2xla.compiler.targets.discovery import home_device, jax_device
 from torch2xla.converters import Context
 from torch2xla.converters.dtypes import JAX_DTYPES, TORCH_DTYPES, jax_dtype
 from torch2xla.converters.registry import converter
@@ -21,7 +22,6 @@ from torch2xla.graph.spec import describe
 from torch2xla.interop.arrays import check_representable, to_numpy
 from torch2xla.interop.result_shapes import result_shapes
 from torch2xla.runtime import memory
-from torch2xla.runtime.devices.discovery import home_device, jax_device
 
 _kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
 

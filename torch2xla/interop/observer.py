@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from torch2xla._compat._torch import exporting, is_view, pytree
+from torch2xla.capture.whole_ops import REPLACEMENTS
 from torch2xla.interop.writes import refuse
-from torch2xla.tracing.whole_ops import REPLACEMENTS
 
 _TRACED_FRAMES = 14
 _WRITES = re.compile(r"(?!requires_grad)[a-z].*_|__set(item)?__|__i(?!n[dtv]|ter)[a-z]+__")

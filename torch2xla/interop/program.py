@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from torch import fx
 
+from torch2xla.compiler.lowering.pipeline import prepare
 from torch2xla.converters import TABLE, Target
 from torch2xla.graph.ops import draws_numbers, op_name
 from torch2xla.interop.evaluation import Outcome, spoiled_unless, walk, with_torch_gradients
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import Call, Trace, trace
-from torch2xla.lowering.pipeline import prepare
 
 
 class PureFunction:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from torch2xla._compat._torch import exporting
+from torch2xla.compiler.targets.discovery import start_beside_torch
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.interop.composites import model_state, parts
 from torch2xla.module import unwrap
-from torch2xla.runtime.devices.discovery import start_beside_torch
 from torch2xla.runtime.weights import fetch_all
 
 _CONTAINERS = (dict, OrderedDict, list, set)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from torch2xla.compiler.lowering.pipeline import prepare
 from torch2xla.converters import Target
 from torch2xla.errors import UnsupportedError, explain, user_line
 from torch2xla.graph.ops import draws_numbers, outputs, where
@@ -17,7 +18,6 @@ from torch2xla.interop.evaluation import walk
 from torch2xla.interop.snapshot import Snapshot
 from torch2xla.interop.trace import Call, trace
 from torch2xla.interop.trees import split
-from torch2xla.lowering.pipeline import prepare
 
 
 class Stage:

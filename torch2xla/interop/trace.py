@@ -16,6 +16,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import exporting
+from torch2xla.capture.functional import Joint, Seeds, trace_joint
+from torch2xla.compiler.lowering.support import DATA_DEPENDENT, Unlowerable
 from torch2xla.converters import Context
 from torch2xla.converters.registry import converter
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
@@ -30,8 +32,6 @@ from torch2xla.interop.composites import assembled
 from torch2xla.interop.observer import Observer, has_custom_backward
 from torch2xla.interop.snapshot import Modes, Snapshot
 from torch2xla.interop.trees import Structure, plain, split
-from torch2xla.lowering.support import DATA_DEPENDENT, Unlowerable
-from torch2xla.tracing.functional import Joint, Seeds, trace_joint
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from torch2xla._compat._torch.dynamo import OptimizedModule
+from torch2xla.capture.dynamo.compiler import Compiler
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.errors import OptionError, explain, user_line
-from torch2xla.frontend.compiler import Compiler
-from torch2xla.frontend.settings import Settings
 from torch2xla.module.function import WrappedFunction
 from torch2xla.module.pipeline import WrappedPipeline, is_pipeline, wrap_pipeline
 from torch2xla.module.wrapper import Wrapper, is_scripted, wrap_module

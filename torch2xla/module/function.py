@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from torch2xla.frontend.compiler import Compiler, call
-from torch2xla.frontend.settings import Settings
+from torch2xla.capture.dynamo.compiler import Compiler, call
+from torch2xla.capture.dynamo.settings import Settings
 
 
 class WrappedFunction:

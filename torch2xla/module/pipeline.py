@@ -17,8 +17,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torch2xla._compat._torch.dynamo import OptimizedModule
-from torch2xla.frontend.compiler import Compiler
-from torch2xla.frontend.settings import Settings
+from torch2xla.capture.dynamo.compiler import Compiler
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.module.wrapper import Wrapper, wrapper_for
 
 # By name, so that neither library has to be imported.

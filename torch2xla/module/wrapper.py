@@ -18,8 +18,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
 
-from torch2xla.frontend.compiler import Compiler, Entry, call, call_method
-from torch2xla.frontend.settings import Settings
+from torch2xla.capture.dynamo.compiler import Compiler, Entry, call, call_method
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.module.function import WrappedFunction
 
 _SLOTS = ("_orig_mod", "_xla_compiler", "_xla_call")

@@ -1,1 +1,1 @@
-"""Compiles and runs programs. This is the only place where tensors and arrays meet."""
+"""On every call: picks a program, passes tensors across and runs it, or leaves it to PyTorch."""

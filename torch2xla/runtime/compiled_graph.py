@@ -10,24 +10,24 @@ from typing import Any
 
 from torch import fx
 
-from torch2xla import counters
 from torch2xla._compat import _torch
-from torch2xla.cache.outlines import Outline, derived
+from torch2xla._support import counters
+from torch2xla._support.waiting import waiting
+from torch2xla.compiler.building import Builder
+from torch2xla.compiler.cache.outlines import Outline, derived
+from torch2xla.compiler.lowering.support import Support
+from torch2xla.compiler.passes.partition import partition, run_segment
+from torch2xla.compiler.targets import jax_settings
+from torch2xla.compiler.targets.discovery import home_device
+from torch2xla.compiler.targets.placement import placement_for, target_for
 from torch2xla.converters import TABLE
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Origin
 from torch2xla.graph.symbols import bind
-from torch2xla.lowering.support import Support
 from torch2xla.options import Contract, Options
-from torch2xla.passes.partition import partition, run_segment
 from torch2xla.runtime import boundary, fallback
-from torch2xla.runtime.building import Builder
-from torch2xla.runtime.devices import jax_settings
-from torch2xla.runtime.devices.discovery import home_device
-from torch2xla.runtime.devices.placement import placement_for, target_for
 from torch2xla.runtime.overlap import refuse_overlaps
 from torch2xla.runtime.segment import SegmentRunner
-from torch2xla.waiting import waiting
 
 # Takes a captured graph's inputs as one list, which it may empty.
 Run = Callable[[list[Any]], Any]

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch2xla import counters
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import autograd
-from torch2xla.cache.outlines import Outline
+from torch2xla._support import counters
+from torch2xla.compiler.building import Builder
+from torch2xla.compiler.cache.outlines import Outline
+from torch2xla.compiler.lowering.support import remedy_for
+from torch2xla.compiler.targets import forks
 from torch2xla.errors import (
     CompileError,
     FallbackWarning,
@@ -23,10 +26,7 @@ from torch2xla.errors import (
 )
 from torch2xla.graph.facts import Origin
 from torch2xla.graph.ops import shares_a_seed, where
-from torch2xla.lowering.support import remedy_for
 from torch2xla.runtime import weights
-from torch2xla.runtime.building import Builder
-from torch2xla.runtime.devices import forks
 from torch2xla.runtime.overlap import OverlapError
 
 _SUCH_CALLS = "Such calls run in PyTorch."

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
+from torch2xla.compiler.building import Builder
+from torch2xla.compiler.executable import Executable, Job
 from torch2xla.converters import Target
-from torch2xla.runtime.building import Builder
 from torch2xla.runtime.crossing.remote import Inputs, RemoteCrossing, lay_out
 from torch2xla.runtime.crossing.shared import SharedCrossing
-from torch2xla.runtime.executable import Executable, Job
 from torch2xla.runtime.planning import PlannedProgram
 from torch2xla.runtime.program import Program
 

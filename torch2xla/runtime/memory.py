@@ -23,10 +23,10 @@ import torch
 from jax import Array
 
 from torch2xla._compat import _jax, _torch
+from torch2xla.compiler.targets import jax_settings
+from torch2xla.compiler.targets.discovery import CPU, jax_device
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.graph.spec import TensorSpec
-from torch2xla.runtime.devices import jax_settings
-from torch2xla.runtime.devices.discovery import CPU, jax_device
 
 # XLA's CPU client shares only buffers with this alignment. Its CUDA kernels assume 16 bytes.
 ALIGNMENT = 64

@@ -15,12 +15,12 @@ from jax.sharding import Sharding
 from torch import Tensor
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.executable import Executable, device_bytes
+from torch2xla.compiler.signature import Signature, stored
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.runtime import memory
-from torch2xla.runtime.executable import Executable, device_bytes
 from torch2xla.runtime.program import Program
-from torch2xla.runtime.signature import Signature, stored
 from torch2xla.runtime.weights import residence
 
 

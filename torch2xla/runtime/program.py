@@ -8,10 +8,10 @@ from functools import partial
 from jax import Array
 from torch import Tensor
 
-from torch2xla import counters
+from torch2xla._support import counters
+from torch2xla.compiler.executable import Executable
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.runtime.crossing import Crossing
-from torch2xla.runtime.executable import Executable
 from torch2xla.runtime.interrupts import Commit
 
 

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
+from torch2xla._support.waiting import waiting
+from torch2xla.compiler.building import Builder
+from torch2xla.compiler.lowering.support import Support, Unlowerable
+from torch2xla.compiler.targets.discovery import home_device
+from torch2xla.compiler.targets.placement import target_for
 from torch2xla.converters import Target
 from torch2xla.errors import CompileError, summary, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Origin, facts
 from torch2xla.graph.ops import shares_a_seed
-from torch2xla.lowering.support import Support, Unlowerable
 from torch2xla.options import Options
 from torch2xla.runtime import fallback
-from torch2xla.runtime.building import Builder
-from torch2xla.runtime.devices.discovery import home_device
-from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.linking import Pending, link
 from torch2xla.runtime.program import Program
@@ -32,7 +33,6 @@ from torch2xla.runtime.sizes.ladder import Demand
 from torch2xla.runtime.sizes.padding import Padding, padding_for
 from torch2xla.runtime.sizes.ports import mark_bucket
 from torch2xla.runtime.sizes.seen import Extents
-from torch2xla.waiting import waiting
 
 log = logging.getLogger(__name__)
 

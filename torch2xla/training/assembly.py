@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from torch2xla._compat import _torch
+from torch2xla.capture.functional import trace_joint
 from torch2xla.graph.editing import add_input, add_write
 from torch2xla.graph.facts import facts, note
 from torch2xla.graph.ops import is_write, placeholders, with_roles
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
-from torch2xla.tracing.functional import trace_joint
 from torch2xla.training.loss import LossGraph
 from torch2xla.training.norms import norm_in_groups, norm_of_norms
 from torch2xla.training.recipe import Play, Recipe

@@ -12,12 +12,12 @@ from jax.experimental import multihost_utils
 from torch import Tensor, nn
 
 from torch2xla._compat._torch import pytree
+from torch2xla.compiler.targets.placement import Placement
 from torch2xla.converters.dtypes import to_numpy
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.options import Options
 from torch2xla.runtime import weights
 from torch2xla.runtime.devices import transfer
-from torch2xla.runtime.devices.placement import Placement
 
 
 class Residency:

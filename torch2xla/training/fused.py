@@ -11,15 +11,16 @@ from torch import Tensor
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
-from torch2xla.backend import build_graph
-from torch2xla.bounded import BoundedTable
-from torch2xla.cache.outlines import Outline, derived
+from torch2xla._support.bounded import BoundedTable
+from torch2xla._support.waiting import waiting
+from torch2xla.capture.dynamo_graphs import build_graph
+from torch2xla.compiler.cache.outlines import Outline, derived
+from torch2xla.compiler.targets.discovery import home_device
+from torch2xla.compiler.targets.placement import target_for
 from torch2xla.graph.spec import describe
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import weights
 from torch2xla.runtime.compiled_graph import Run
-from torch2xla.runtime.devices.discovery import home_device
-from torch2xla.runtime.devices.placement import target_for
 from torch2xla.runtime.overlap import OverlapError
 from torch2xla.training.assembly import assemble
 from torch2xla.training.devices import Residency
@@ -28,7 +29,6 @@ from torch2xla.training.loss import LossGraph, check_trains_something
 from torch2xla.training.progress import Progress
 from torch2xla.training.recipe import Play, Recipe
 from torch2xla.training.rehearsal import Update, rehearse
-from torch2xla.waiting import waiting
 
 _HOOKED = "a parameter has a gradient hook"
 

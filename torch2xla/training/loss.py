@@ -19,22 +19,22 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.overrides import TorchFunctionMode
 
 from torch2xla._compat._torch import aot, dynamo, pytree, training
-from torch2xla.backend import compile_dynamo_graph
-from torch2xla.cache.traces import TraceCache
+from torch2xla.capture.blocks import example, nested_nodes
+from torch2xla.capture.dynamo.compiler import Entry
+from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.capture.dynamo_graphs import compile_dynamo_graph
+from torch2xla.capture.functional import Seeds, trace_joint
+from torch2xla.capture.mending import mend, mend_tensorified
+from torch2xla.capture.recomputing import recompute_checkpointed
+from torch2xla.capture.rerunning import prepare_regions
+from torch2xla.capture.stamping import stamp_out, with_blocks_traced_once
+from torch2xla.capture.whole_ops import keep_ops_whole
+from torch2xla.compiler.cache.traces import TraceCache
+from torch2xla.compiler.targets.forks import refuse_in_forked_child
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
-from torch2xla.frontend.compiler import Entry
-from torch2xla.frontend.settings import Settings
 from torch2xla.graph.capture import stack_trace
 from torch2xla.graph.ops import outputs
 from torch2xla.options import Contract, Options
-from torch2xla.runtime.devices.forks import refuse_in_forked_child
-from torch2xla.tracing.blocks import example, nested_nodes
-from torch2xla.tracing.functional import Seeds, trace_joint
-from torch2xla.tracing.mending import mend, mend_tensorified
-from torch2xla.tracing.recomputing import recompute_checkpointed
-from torch2xla.tracing.rerunning import prepare_regions
-from torch2xla.tracing.stamping import stamp_out, with_blocks_traced_once
-from torch2xla.tracing.whole_ops import keep_ops_whole
 from torch2xla.training.errors import CannotFuse
 
 _EMBEDDINGS = (nn.functional.embedding, nn.functional.embedding_bag)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from torch2xla.cache.coverage import Uncovered, literal, name_of
-from torch2xla.cache.key import tracing_switches
+from torch2xla.compiler.cache.coverage import Uncovered, literal, name_of
+from torch2xla.compiler.cache.key import tracing_switches
 from torch2xla.graph.spec import TensorSpec, describe
 from torch2xla.training.rehearsal import Update
 from torch2xla.training.tape import Tape

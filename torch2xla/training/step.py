@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from torch2xla._compat._torch import training
+from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.capture.functional import ReshapedInput
 from torch2xla.errors import (
     Error,
     FallbackWarning,
@@ -22,12 +24,10 @@ from torch2xla.errors import (
     explain,
     user_line,
 )
-from torch2xla.frontend.settings import Settings
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.weights import is_own_hook, placement_of
-from torch2xla.tracing.functional import ReshapedInput
 from torch2xla.training.devices import Residency
 from torch2xla.training.embedding_hooks import EmbeddingHooks
 from torch2xla.training.errors import CannotFuse

@@ -27,7 +27,7 @@ from torch2xla.generation.rehearsals import at_full_length
 from torch2xla.generation.steps import Rules
 from torch2xla.generation.support import has_plain_inputs, has_tensors, why_not_static
 from torch2xla.generation.wrapper import programs_of
-from torch2xla.verification.comparison import same_random_state
+from torch2xla.runtime.verification.comparison import same_random_state
 
 _USE_WRAP = "torch2xla.wrap(model).generate can run it."
 

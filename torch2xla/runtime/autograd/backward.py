@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
 from torch2xla.graph.editing import Inserter, copy_of, remove_unused
 from torch2xla.graph.ops import outputs, placeholders, view_root
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from jax import Array
 from torch import Tensor
 
-from torch2xla.runtime.signature import Signature
+from torch2xla.compiler.signature import Signature
 
 
 class Crossing(Protocol):

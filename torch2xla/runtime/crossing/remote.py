@@ -12,12 +12,12 @@ from jax.sharding import Sharding
 from torch import Tensor
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.signature import Shardings, Signature, stored
+from torch2xla.compiler.targets.placement import Placement
 from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 from torch2xla.runtime.devices import transfer
-from torch2xla.runtime.devices.placement import Placement
-from torch2xla.runtime.signature import Shardings, Signature, stored
 from torch2xla.runtime.weights import residence
 from torch2xla.runtime.weights.residence import Resident
 

@@ -15,14 +15,14 @@ from jax import Array
 from torch import Tensor
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.executable import Executable, device_bytes
+from torch2xla.compiler.signature import Signature, stored
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.graph.spec import TensorSpec, dense_strides
 from torch2xla.runtime import memory
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 from torch2xla.runtime.devices import streams
-from torch2xla.runtime.executable import Executable, device_bytes
-from torch2xla.runtime.signature import Signature, stored
 from torch2xla.runtime.weights import moving
 
 # A donated array is dead until its call has stored the next one. On CUDA, XLA may also reuse a

@@ -1,1 +1,1 @@
-"""Which devices run a program, and the copies to and from them."""
+"""Copies to and from devices, and CUDA's streams."""

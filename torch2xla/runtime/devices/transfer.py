@@ -11,8 +11,8 @@ import torch
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from torch2xla.compiler.targets import jax_settings
 from torch2xla.converters.dtypes import to_numpy
-from torch2xla.runtime.devices import jax_settings
 
 _POLL_SECONDS = 2e-4
 

@@ -10,10 +10,10 @@ from functools import partial
 
 import sympy
 
-from torch2xla.bounded import BoundedTable
+from torch2xla._support.bounded import BoundedTable
+from torch2xla.compiler.passes.padding.cost import Work, with_padding
+from torch2xla.compiler.passes.padding.pad import Padded
 from torch2xla.graph.symbols import Sizes, free_symbols
-from torch2xla.passes.padding.cost import Work, with_padding
-from torch2xla.passes.padding.pad import Padded
 from torch2xla.runtime.sizes.ladder import LEVELS, REMEMBERED, Demand, rung
 
 # One value for each of a segment's symbols. As a choice, None stands for the call's exact sizes.

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from torch2xla.bounded import MAX_ENTRIES, BoundedTable
+from torch2xla._support.bounded import MAX_ENTRIES, BoundedTable
 
 # Level 0 has the powers of two, and each later level a rung halfway between those of the last.
 LEVELS = range(3)

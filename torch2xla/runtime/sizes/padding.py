@@ -9,17 +9,17 @@ from typing import Any
 import sympy
 from torch import Tensor, fx
 
-from torch2xla.bounded import MAX_ENTRIES, BoundedTable
-from torch2xla.cache.outlines import derived
+from torch2xla._support.bounded import MAX_ENTRIES, BoundedTable
+from torch2xla.compiler.building import Builder
+from torch2xla.compiler.cache.outlines import derived
+from torch2xla.compiler.lowering.pipeline import prepare_padded
+from torch2xla.compiler.lowering.support import Support
+from torch2xla.compiler.passes.padding.cost import Work
+from torch2xla.compiler.passes.padding.pad import Padded
 from torch2xla.converters import Target
 from torch2xla.graph.facts import Origin
 from torch2xla.graph.ops import origin_of
 from torch2xla.graph.symbols import Sizes
-from torch2xla.lowering.pipeline import prepare_padded
-from torch2xla.lowering.support import Support
-from torch2xla.passes.padding.cost import Work
-from torch2xla.passes.padding.pad import Padded
-from torch2xla.runtime.building import Builder
 from torch2xla.runtime.linking import Pending, link
 from torch2xla.runtime.program import Program
 from torch2xla.runtime.sizes.buckets import Bucket, Buckets

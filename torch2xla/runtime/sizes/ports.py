@@ -10,9 +10,9 @@ import sympy
 import torch
 from torch import Tensor
 
+from torch2xla.compiler.passes.padding.pad import Padded, Port
 from torch2xla.graph.spec import TensorSpec
 from torch2xla.graph.symbols import Sizes
-from torch2xla.passes.padding.pad import Padded, Port
 from torch2xla.runtime import weights
 from torch2xla.runtime.crossing.strides import check_matches, is_dense, spread
 

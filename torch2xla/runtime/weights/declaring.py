@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.targets.discovery import home_device
+from torch2xla.compiler.targets.placement import Placement, placement_for
 from torch2xla.graph.capture import dotted_name
 from torch2xla.graph.spec import describe
 from torch2xla.options import Options
-from torch2xla.runtime.devices.discovery import home_device
-from torch2xla.runtime.devices.placement import Placement, placement_for
 from torch2xla.runtime.weights import hooks, residence
 
 _INTO_MODULE = re.compile(r"\._(modules|parameters|buffers)\[")

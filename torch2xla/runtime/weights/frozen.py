@@ -13,12 +13,12 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.passes.folding import Folded, fold
 from torch2xla.errors import OptionError, explain, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Role
 from torch2xla.graph.ops import inputs_with, placeholders
 from torch2xla.options import Options
-from torch2xla.passes.folding import Folded, fold
 from torch2xla.runtime.weights import changes, declaring, residence
 
 _TAG = "_torch2xla_tag"

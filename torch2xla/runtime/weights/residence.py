@@ -17,8 +17,9 @@ from jax import Array
 from torch import Tensor
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.targets import forks
 from torch2xla.graph.spec import describe
-from torch2xla.runtime.devices import forks, transfer
+from torch2xla.runtime.devices import transfer
 from torch2xla.runtime.weights import changes, moving
 
 _RESIDENTS = "_torch2xla_residents"

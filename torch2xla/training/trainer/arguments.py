@@ -11,8 +11,8 @@ import transformers
 
 from torch2xla._compat import _trainer
 from torch2xla._compat._torch import training
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.errors import OptionError, UnsupportedError, explain, user_line
-from torch2xla.frontend.settings import Settings
 from torch2xla.options import Options
 from torch2xla.runtime.weights import declare
 from torch2xla.training.errors import UntraceableOptimizer

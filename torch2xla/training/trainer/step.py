@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch2xla.frontend.settings import Settings
+from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.runtime import weights
 from torch2xla.training.progress import DirectedProgress
 from torch2xla.training.step import TrainStep

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch2xla._compat import _trainer
 from torch2xla._compat._torch import training
-from torch2xla.frontend.compiler import Compiler
+from torch2xla.capture.dynamo.compiler import Compiler
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import wrap_module
 from torch2xla.runtime import weights

@@ -1,0 +1,1 @@
+"""Once for a model: every way from torch code to a captured graph."""

@@ -1,0 +1,74 @@
+"""Which of a graph's calls have a meaning that the versions of torch and torch2xla settle.
+
+Dynamo leaves some of the user's code in its graph, to run later, while AOTAutograd traces: behind
+`allow_in_graph`, in a closure of torch's, or as an argument. So only what is known is let through.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import torch
+
+from torch2xla._compat import _torch
+from torch2xla.graph.ops import op_name
+from torch2xla.graph.symbols import Formula
+
+PACKAGE = Path(__file__).parents[2]
+
+_FOLDERS = tuple(f"{folder}/" for folder in (PACKAGE, Path(torch.__file__).parent))
+_NATIVE_PACKAGES = ("torch", "_operator", "builtins", "math")
+NATIVE_KINDS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
+LITERALS = (
+    *(bool, int, float, complex, str, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# All that these run is in the graphs that they are given.
+_CONTROL_FLOW = {
+    *("associative_scan", "cond", "map_impl", "scan", "switch", "while_loop", "invoke_subgraph"),
+    *("autograd_function_apply", "flex_attention", "flex_attention_backward"),
+    *("tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled"),
+}
+
+
+class Uncovered(Exception):
+    """No key can tell what this would do."""
+
+
+def literal(value: Any) -> Any:
+    if type(value) not in LITERALS:
+        raise Uncovered
+    return value
+
+
+def name_of(target: Any, depth: int = 0) -> Any:
+    """What identifies a node's function or method in any process."""
+    if isinstance(target, str):
+        method = getattr(torch.Tensor, target, None)
+        return target, name_of(method) if isinstance(method, FunctionType) else _native(method)
+    if isinstance(target, Formula):
+        return target.spec
+    if isinstance(target, _torch.HigherOrderOperator):
+        is_known = target.name() in _CONTROL_FLOW
+    elif isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        is_known = _torch.is_fixed_op(target)
+    elif isinstance(target, FunctionType) and depth < 4:
+        if not target.__code__.co_filename.startswith(_FOLDERS):
+            raise Uncovered
+        held = (cell.cell_contents for cell in target.__closure__ or ())
+        closure = [name_of(v, depth + 1) if callable(v) else literal(v) for v in held]
+        return op_name(target), target.__code__.co_firstlineno, closure
+    else:
+        return _native(target)
+    if not is_known:
+        raise Uncovered
+    return str(target)
+
+
+def _native(target: Any) -> str:
+    module = getattr(getattr(target, "__objclass__", target), "__module__", None) or ""
+    if not isinstance(target, NATIVE_KINDS) or module.partition(".")[0] not in _NATIVE_PACKAGES:
+        raise Uncovered
+    return f"{module}.{target.__qualname__}"

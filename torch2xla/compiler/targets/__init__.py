@@ -1,0 +1,1 @@
+"""The devices that a program is compiled for, and the settings that it is compiled under."""

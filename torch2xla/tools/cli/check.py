@@ -1,0 +1,172 @@
+"""torch2xla check: compiles one model, and compares its answers and speed with eager's."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch2xla._support.counters import stats
+from torch2xla.errors import FallbackWarning
+from torch2xla.tools import explain
+from torch2xla.tools.cli.comparing import largest_error
+from torch2xla.tools.cli.models import Inputs, built_in, from_hugging_face
+from torch2xla.tools.cli.progress import progress
+from torch2xla.tools.cli.sizes import other_sizes
+from torch2xla.tools.cli.training import train_once
+from torch2xla.tools.report import Report
+
+# As a share of each output's largest value, and of each gradient's norm.
+TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-2
+_TIMING_SECONDS = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
+_FIND_THE_OP = "Compile with verify=True to find the op."
+
+
+@dataclass
+class _Findings:
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    failure: str | None = None
+
+    def add(self, label: str, text: str) -> None:
+        self.rows.append((label, text))
+
+    def judge(self, subject: str, where: str, ran: bool, matches: bool) -> None:
+        if not ran:
+            self.failure = f"nothing ran on XLA{where}."
+        elif not matches:
+            self.failure = f"the {subject} differ{where}. {_FIND_THE_OP}"
+        else:
+            self.passed.append(subject)
+
+    def verdict(self) -> str:
+        if self.failure:
+            return f"FAILED: {self.failure}"
+        sizes = ("one size", "two sizes", "three sizes")[self.passed.count("answers") - 1]
+        trained = ", and so do a training step's gradients" * ("gradients" in self.passed)
+        return f"OK: the answers match eager's at {sizes}{trained}."
+
+
+@torch.no_grad()
+def check(name: str | None, train: bool = False, verbose: bool = False) -> bool:
+    """Prints the findings up to the first failure, and says whether there was none."""
+    title = name or "a built-in transformer"
+    torch.manual_seed(0)
+    with progress(f"Loading {title}"):
+        model, inputs = from_hugging_face(name) if name else built_in()
+    findings = _Findings()
+    findings.add("Model", f"{title} ({type(model).__name__}), float32 on the CPU")
+
+    # An empty cache gives the true compile time, and spares the second compile most of it.
+    with (
+        tempfile.TemporaryDirectory() as cache_dir,
+        warnings.catch_warnings(action="ignore", category=FallbackWarning),
+    ):
+        with progress("Compiling"):
+            report = explain(model, (), inputs, cache_dir=cache_dir)
+        compiled = _compiled(model, cache_dir)
+        with progress("Comparing with eager"):
+            _first_size(findings, model, compiled, inputs, report)
+        if not findings.failure:
+            with progress("Trying other sizes"):
+                _later_sizes(findings, model, compiled, inputs, cache_dir)
+        if train and not findings.failure:
+            with progress("Taking a training step"):
+                _training(findings, model, inputs, cache_dir)
+
+    rows = (f"{label:12} {text}" for label, text in findings.rows)
+    details = report if verbose else replace(report, traced_files=[])
+    print(findings.verdict(), "", *rows, "", details, sep="\n")
+    return not findings.failure
+
+
+def _first_size(
+    findings: _Findings, model: nn.Module, compiled: Any, inputs: Inputs, report: Report
+) -> None:
+    expected = model(**inputs)
+    compiled(**inputs)
+    before = stats()
+    error = largest_error(compiled(**inputs), expected)
+    after = stats()
+    ran = after.xla_calls > before.xla_calls
+    outside = [op for op, n in after.fallback_ops.items() if n > before.fallback_ops.get(op, 0)]
+    ops = (", ".join(outside) or "no ops") if ran else "everything"
+    findings.add("Inputs", _shapes(inputs))
+    findings.add("Difference", f"{error:.1e} of the largest output (limit {TOLERANCE:.0e})")
+    findings.add("Compile time", f"{report.total_seconds:.1f} s")
+    findings.add("Speed-up", _speed_up([lambda: model(**inputs), lambda: compiled(**inputs)]))
+    findings.add("Outside XLA", f"{ops}; {len(report.graph_breaks)} graph breaks")
+    findings.judge("answers", "", ran, error <= TOLERANCE)
+
+
+def _later_sizes(
+    findings: _Findings, model: nn.Module, compiled: Any, first: Inputs, cache_dir: str
+) -> None:
+    sizes = other_sizes(model, first)
+    for label in ("Second size", "Third size"):
+        if (found := next(sizes, None)) is None:
+            findings.add(label, "not tried: eager takes no other size that could be made up")
+            return
+        inputs, expected = found
+        before = stats()
+        actual = compiled(**inputs)
+        cost = f"waited {stats().compile_seconds - before.compile_seconds:.1f} s to compile"
+        if stats().torch_calls > before.torch_calls:
+            # PyTorch's answer says nothing of the program that this size gets once it recurs.
+            cost = "cannot be padded, so it runs in PyTorch until it recurs"
+            actual = _compiled(model, cache_dir, new_shapes="compile")(**inputs)
+        error = largest_error(actual, expected)
+        findings.add(label, f"{_shapes(inputs)}: difference {error:.1e}; {cost}")
+        ran = stats().xla_calls > before.xla_calls
+        findings.judge("answers", f" at the {label.lower()}", ran, error <= TOLERANCE)
+        if findings.failure:
+            return
+
+
+def _training(findings: _Findings, model: nn.Module, inputs: Inputs, cache_dir: str) -> None:
+    trained = train_once(model, inputs, cache_dir)
+    limit = f"(limit {GRADIENT_TOLERANCE:.0e})"
+    findings.add("Gradients", f"difference {trained.error:.1e} of a gradient's norm {limit}")
+    programs = f"{trained.programs} XLA program{'s' * (trained.programs != 1)}"
+    findings.add("Train step", f"{programs}; speed-up {_speed_up(trained.steps)}")
+    for fallback in trained.fallbacks:
+        findings.add("", fallback)
+    matches = trained.error <= GRADIENT_TOLERANCE
+    findings.judge("gradients", " in the training step", trained.programs > 0, matches)
+
+
+def _compiled(model: nn.Module, cache_dir: str, **options: Any) -> Callable[..., Any]:
+    return torch.compile(model, backend="xla_jax", options={"cache_dir": cache_dir, **options})
+
+
+def _shapes(inputs: Inputs) -> str:
+    return ", ".join(f"{key} {list(value.shape)}" for key, value in inputs.items())
+
+
+def _speed_up(calls: list[Callable[[], Any]]) -> str:
+    eager, xla = _median_seconds(calls)
+    return f"{eager / xla:.2f}x (eager {eager * 1e3:.2f} ms, XLA {xla * 1e3:.2f} ms)"
+
+
+def _median_seconds(calls: list[Callable[[], Any]]) -> list[float]:
+    """The calls take turns, so that a busy machine slows them alike."""
+    samples: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    for finished in range(_MOST_ROUNDS):
+        if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for call, seconds in zip(calls, samples, strict=True):
+            # An untimed call lets the other library's idle threads stop spinning.
+            call()
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+    return list(map(statistics.median, samples))

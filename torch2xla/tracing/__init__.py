@@ -1,1 +1,0 @@
-"""Every way from torch code to a captured graph."""
