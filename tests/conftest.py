@@ -26,9 +26,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def fresh_start(tmp_path, monkeypatch):
+def fresh_start(request, tmp_path, monkeypatch):
     """Each test compiles for itself: no Dynamo state, and an empty disk cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    if request.path.parent.name in ("module", "project", "tools"):  # which run what users get
+        monkeypatch.setattr("torch2xla.runtime.sizes.ports.IS_POISONED", False)
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -16,7 +16,7 @@ from torch2xla import FallbackWarning
 from torch2xla.compiler.passes.padding import cost
 from torch2xla.converters import TABLE
 from torch2xla.runtime.devices import transfer
-from torch2xla.runtime.sizes import ladder
+from torch2xla.runtime.sizes import ladder, ports
 
 
 def centred(x):
@@ -32,6 +32,15 @@ def compiles(run, sizes, fn=centred):
             assert_close(run(x), fn(x), check_stride=True)
         counts.append(grown.xla_compiles)
     return counts
+
+
+@pytest.mark.parametrize(("is_poisoned", "filler"), [(False, 0.0), (True, torch.nan)])
+def test_padding_holds_zeros_unless_it_is_poisoned(is_poisoned, filler, monkeypatch):
+    made, pad = [], ports.Frame.pad
+    monkeypatch.setattr(ports, "IS_POISONED", is_poisoned)
+    monkeypatch.setattr(ports.Frame, "pad", lambda *args: made.append(pad(*args)) or made[-1])
+    assert compiles(torch2xla.wrap(centred, dynamic=True), [5, 6]) == [1, 0]
+    assert_close(made[-1][6:], torch.full((2, 3), filler), equal_nan=True)
 
 
 def test_a_short_last_batch_leaves_no_call_to_torch():

@@ -117,7 +117,7 @@ class _Templates:
         pairs = zip(args, block.inputs, strict=True)
         args = [example(node) if x is None else x for x, node in pairs]
         tracked = (x.requires_grad for x in args if isinstance(x, Tensor))
-        key = block.key, describe(args), *tracked, *tracing_switches()
+        key = block.key, describe(args), *tracked, repr(tracing_switches())
         if key not in self._known:
             try:
                 self._known[key] = trace_template(block.graph, args, self._decompositions)
