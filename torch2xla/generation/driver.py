@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch2xla._compat import _transformers
 from torch2xla._compat._torch import pytree
 from torch2xla._compat._transformers import CACHE
-from torch2xla.errors import FallbackWarning, explain, user_line
+from torch2xla.errors import user_line
 from torch2xla.generation import encoder, padding, recurrent
 from torch2xla.generation.cache import FixedCache, unmasked_window, why_not_fixed
 from torch2xla.generation.evidence import Axis, Unproved
@@ -23,14 +22,14 @@ from torch2xla.generation.padding import DECODER_ONLY, ENCODER_DECODER, with_row
 from torch2xla.generation.programs import Programs, Request
 from torch2xla.generation.steps import forward_step
 from torch2xla.generation.support import has_tensors, position_limit
-from torch2xla.runtime import weights
+from torch2xla.runtime import fallback, weights
 from torch2xla.runtime.sizes.ladder import fixed_rung
 
 
 def warn_of_slow_cache(reason: str) -> None:
     cause = f"generate cannot use a static cache, since {reason}."
     remedy = "The results are the same, but slower: each step has a cache of a new shape."
-    warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+    fallback.warn(cause, user_line(), remedy)
 
 
 class Driver:
@@ -165,7 +164,7 @@ class Driver:
             return step(model, inputs, self.cache.own, count)
         cause = f"generate cannot pad this {type(model).__name__}'s prompts, since {reason}."
         remedy = "The results are the same, but each length of prompt is a new shape."
-        warnings.warn(explain(cause, user_line(), remedy), FallbackWarning, stacklevel=2)
+        fallback.warn(cause, user_line(), remedy)
         return None
 
     def run(self, step: Any, args: Any, inputs: dict[str, Any], tokens: int = 0, **how: Any) -> Any:

@@ -194,8 +194,13 @@ def report(cause: str, line: str | None, outcome: str, strict: bool, remedy: str
         remedy = f"Remove strict=True to run this in PyTorch. {remedy}"
         raise UnsupportedError(explain(cause, line, remedy.strip()))
     if (cause, line) not in _reported:
-        warnings.warn(explain(cause, line, f"{outcome} {remedy}".strip()), FallbackWarning, 2)
+        warn(cause, line, f"{outcome} {remedy}".strip())
         _reported.add((cause, line))
+
+
+def warn(cause: str, line: str | None, outcome: str, stacklevel: int = 2) -> None:
+    """For a caller that has its own rule for how often to say it."""
+    warnings.warn(explain(cause, line, outcome), FallbackWarning, stacklevel + 1)
 
 
 def report_ops(fallbacks: Iterable[tuple[Origin, str]], strict: bool) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import re
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,16 +15,10 @@ from torch import Tensor, nn
 from torch2xla._compat._torch import training
 from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.capture.functional import ReshapedInput
-from torch2xla.errors import (
-    Error,
-    FallbackWarning,
-    OptionError,
-    UnsupportedError,
-    explain,
-    user_line,
-)
+from torch2xla.errors import Error, OptionError, UnsupportedError, explain, user_line
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
+from torch2xla.runtime import fallback
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.runtime.weights import is_own_hook, placement_of
 from torch2xla.training.devices import Residency
@@ -193,7 +186,7 @@ class TrainStep:
         if reason not in self._reported:
             self._reported.add(reason)
             remedy = "The model runs as several XLA programs, and the optimizer in PyTorch."
-            warnings.warn(explain(_cause(reason), user_line(), remedy), FallbackWarning, 3)
+            fallback.warn(_cause(reason), user_line(), remedy, stacklevel=3)
 
 
 def _cause(reason: str) -> str:
