@@ -16,7 +16,7 @@ import torch
 from torch import SymInt, Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
-from torch2xla._compat._torch import aot, pytree
+from torch2xla._compat._torch import aot, graph_modules, pytree
 from torch2xla.compiler.cache.key import trace_key
 from torch2xla.graph.ops import placeholders
 from torch2xla.graph.repeats import Stretch, recurring
@@ -69,9 +69,7 @@ def example(node: fx.Node) -> Any:
 
 
 def nested_nodes(module: fx.GraphModule) -> list[fx.Node]:
-    """Those of a Dynamo graph, and of its regions and branches."""
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return [node for part in parts for node in part.graph.nodes]
+    return [node for part in graph_modules(module) for node in part.graph.nodes]
 
 
 def _only_computes(node: fx.Node) -> bool:

@@ -42,11 +42,10 @@ def mend(module: fx.GraphModule, inputs: Sequence[Any], strict: bool) -> list[An
     dynamo.guard_requires_grad(module)
     _treat_as_numbers(drawn := dynamo.random_inputs(module))
     _keep_errors(module.graph)
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for node in list(part.graph.nodes):
-                _pass_whole_numbers(node)
-            part.recompile()
+    for part in _torch.graph_modules(module):
+        for node in list(part.graph.nodes):
+            _pass_whole_numbers(node)
+        part.recompile()
     pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     return [_as_passed(value) if node in drawn else value for node, value in pairs]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch2xla._compat._torch import IS_BEFORE_2_14, no_python_dispatcher, pytree
+from torch2xla._compat._torch import IS_BEFORE_2_14, graph_modules, no_python_dispatcher, pytree
 from torch2xla.capture import attention, recurrent
 from torch2xla.options import Options
 
@@ -58,14 +58,13 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def keep_ops_whole(module: fx.GraphModule, options: Options | None = None) -> None:
+def keep_ops_whole(module: fx.GraphModule, options: Options) -> None:
     """Edits a graph from Dynamo, before it is traced to aten ops."""
-    replacements = {**REPLACEMENTS, **(attention.replacements(options) if options else {})}
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            calls = [n for n in part.graph.nodes if n.op == "call_function"]
-            replaced = [n for n in calls if any(n.target is fn for fn in replacements)]
-            for node in replaced:
-                node.target = replacements[node.target]
-            if replaced:
-                part.recompile()
+    replacements = {**REPLACEMENTS, **attention.replacements(options)}
+    for part in graph_modules(module):
+        calls = [n for n in part.graph.nodes if n.op == "call_function"]
+        replaced = [n for n in calls if any(n.target is fn for fn in replacements)]
+        for node in replaced:
+            node.target = replacements[node.target]
+        if replaced:
+            part.recompile()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2xla.generation.layers import Layers, contents, make_cache, map_layers
+from torch2xla.generation.layers import Layers, contents, has_keys, make_cache, map_layers
 from torch2xla.generation.padding import DECODER_ONLY
 from torch2xla.generation.steps import CACHE, fields_of
 
@@ -66,7 +66,7 @@ def why_padding_shows(
     _, _, layers, _ = step(model, trial, blank, mask.new_tensor(0))
     if any(x.any() for layer in layers for x in layer[2:] if x is not None):
         return "masked tokens change its state"
-    if inputs.get(_NAMES.positions) is None and any(layer[0] is not None for layer in layers):
+    if inputs.get(_NAMES.positions) is None and has_keys(layers):
         return "it takes no position_ids"
     return None
 

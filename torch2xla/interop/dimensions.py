@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,14 +29,8 @@ class DimensionRules(_torch.NumberRules):
 
     maximum = staticmethod(jax.core.max_dim)
     minimum = staticmethod(jax.core.min_dim)
-
-    @staticmethod
-    def pow_by_natural(base: Any, exponent: Any) -> Any:
-        return base**exponent
-
-    @staticmethod
-    def to_dtype(value: Any, dtype: torch.dtype) -> Any:
-        return value * 1.0
+    pow_by_natural = staticmethod(operator.pow)
+    to_dtype = staticmethod(lambda value, dtype: value * 1.0)
 
 
 @dataclass(frozen=True)

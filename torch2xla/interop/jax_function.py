@@ -132,10 +132,8 @@ class ModelFunction:
         if not isinstance(given, Mapping):
             cause = f"{kind} must be a dict of arrays, and is a {type(given).__name__}."
             raise Error(explain(cause, user_line(), remedy))
-        missing, unknown = (
-            [n for n in names if n not in given],
-            [n for n in given if n not in names],
-        )
+        missing = [n for n in names if n not in given]
+        unknown = [n for n in given if n not in names]
         if unknown:
             close = difflib.get_close_matches(str(unknown[0]), missing or names, n=1)
             cause = f"{kind} has {_listed(unknown)}, which the model does not."

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from torch2xla._compat._torch import exporting, is_view, pytree
+from torch2xla._compat._torch import autograd, exporting, is_view, pytree
 from torch2xla.capture.whole_ops import REPLACEMENTS
 from torch2xla.interop.writes import refuse
 
@@ -90,15 +91,8 @@ def _reads_tracked_values(func: Callable[..., Any], args: Any, kwargs: Any) -> b
 
 def has_custom_backward(outputs: list[Tensor]) -> bool:
     """Whether a gradient formula of the user's, or a backward hook, leads to these tensors."""
-    seen, pending = set(), [output.grad_fn for output in outputs]
     left_to_jax = exporting.backward_names_left_to_jax()
-    while pending:
-        step = pending.pop()
-        if step is None or step in seen:
-            continue
-        seen.add(step)
-        is_custom = isinstance(step, torch.autograd.function.BackwardCFunction)
-        if is_custom and not step.name().startswith(left_to_jax):
-            return True
-        pending += [following for following, _ in step.next_functions]
-    return False
+    return any(
+        isinstance(node, BackwardCFunction) and not node.name().startswith(left_to_jax)
+        for node in autograd.nodes_behind(outputs)
+    )

@@ -22,9 +22,7 @@ def with_saved_views_made(graph: fx.Graph) -> fx.Graph:
     if first_saved is None:
         return graph
     result, copies = fx.Graph(), {}  # type: ignore[var-annotated]
-    for node in graph.nodes:
-        if node.op != "output":
-            copies[node] = result.node_copy(node, copies.__getitem__)
+    result.graph_copy(graph, copies)
     values = list(fx.node.map_arg(tuple(outputs(graph)), copies.__getitem__))
     for i, node in enumerate(values[first_saved:], first_saved):
         spec = spec_of(node) if isinstance(node, fx.Node) else None

@@ -190,9 +190,7 @@ class SegmentRunner:
         sizes, target = shape
         if (bucket := padding.choose(sizes, target, values)) is None:
             is_served = self._waiting_key(shape) in self._served()
-            return None, self.programs.put(
-                shape, self._compile(shape, values)
-            ) if is_served else None
+            return None, (self._exact_program(shape, values) if is_served else None)
         if (program := padding.programs.get((bucket, target))) is not None:
             return bucket, program
         if self._after_failure or not self._is_due(shape, values):
@@ -202,7 +200,7 @@ class SegmentRunner:
             return bucket, padding.compile(bucket, sizes, target, values, self.public_results)
         except (CompileError, Unlowerable) as error:
             # If an op is at fault and not its padding, this says so.
-            exact = self.programs.put(shape, self._compile(shape, values))
+            exact = self._exact_program(shape, values)
             if isinstance(exact, Program | Pending):
                 self._give_up_padding(error)
             self.padding = None
@@ -211,7 +209,7 @@ class SegmentRunner:
     def _for_new_shape(self, shape: Shape, values: Sequence[Any]) -> Choice:
         if self._after_failure or self._is_due(shape, values):
             self._demand.forget(self._waiting_key(shape))
-            return self.programs.put(shape, self._compile(shape, values))
+            return self._exact_program(shape, values)
         if not self._has_warned and self._reason_to_wait:
             fallback.announce(self._reason_to_wait)
             self._has_warned = True
@@ -225,11 +223,8 @@ class SegmentRunner:
         return {self._waiting_key(Shape(*key)) for t in self.tables for key, _ in t.items()}
 
     def _is_due(self, shape: Shape, values: Sequence[Any]) -> bool:
-        policy, served, key = (
-            self.builder.options.new_shapes,
-            self._served(),
-            self._waiting_key(shape),
-        )
+        policy = self.builder.options.new_shapes
+        served, key = self._served(), self._waiting_key(shape)
         return (
             not served
             or key in served
@@ -242,6 +237,9 @@ class SegmentRunner:
     @cached_property
     def _reason_to_wait(self) -> fallback.Reason | None:
         return fallback.for_new_shape(self.builder, self.unpadded)
+
+    def _exact_program(self, shape: Shape, values: Sequence[Any]) -> Choice:
+        return self.programs.put(shape, self._compile(shape, values))
 
     def _compile(self, shape: Shape, values: Sequence[Any]) -> Choice:
         builder = self.builder

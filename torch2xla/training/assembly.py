@@ -6,7 +6,7 @@ Everything but the loss is traced once for each distinct shape, and copied for e
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -140,7 +140,7 @@ class _Assembly:
         copies: dict[fx.Node, Any] = dict(zip(placeholders(traced), latest, strict=True))
         results: Any = self.graph.graph_copy(traced, copies)
         if marks:
-            for copy in _calls_in(copies):
+            for copy in (copies[node] for node in traced.nodes if node.op == "call_function"):
                 copy.args, copy.kwargs = fx.node.map_aggregate(  # type: ignore[misc]
                     (copy.args, copy.kwargs), lambda v: marks.get(v, v) if type(v) is float else v
                 )
@@ -149,10 +149,6 @@ class _Assembly:
             self._latest[inputs[write.args[0]]] = copies[write].args[1]
             self.graph.erase_node(copies[write])
         return list(results)
-
-
-def _calls_in(copies: dict[fx.Node, Any]) -> Iterator[fx.Node]:
-    return (copy for original, copy in copies.items() if original.op == "call_function")
 
 
 def _scaled(grad: Tensor, scale: Tensor) -> list[Tensor]:

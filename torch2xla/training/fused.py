@@ -72,11 +72,8 @@ class FusedStep:
             *(_signature(update, order) for update in updates),
         )
         if (graph := self.graphs.get(key)) is None:
-            if any(
-                training.has_accumulator_hooks(params[k])
-                for k in reached
-                if params[k].requires_grad
-            ):
+            tracked = (params[k] for k in reached if params[k].requires_grad)
+            if any(map(training.has_accumulator_hooks, tracked)):
                 raise CannotFuse(_HOOKED)
             for update in updates:
                 update.check_nothing_was_kept(optimizer)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch2xla._compat import _torch
-from torch2xla._compat._torch import pytree, training
+from torch2xla._compat._torch import autograd, pytree, training
 from torch2xla.runtime import weights
 from torch2xla.runtime.interrupts import Commit
 from torch2xla.training.loss import check_loss, check_trains_something, loss_of
@@ -53,16 +53,13 @@ def _backward(loss: Any, progress: Progress) -> None:
 
 def _needs_all(loss: Tensor, params: list[Tensor]) -> bool:
     """Whether a backward pass to these alone would skip a hook, or fail a reentrant checkpoint."""
-    ours, seen, pending = set(map(id, params)), {None}, list[Any]([loss.grad_fn])
-    while pending:
-        if (node := pending.pop()) not in seen:
-            leaf = getattr(node, "variable", None)
-            if leaf is not None and id(leaf) not in ours and training.has_gradient_hooks(leaf):
-                return True
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
+    ours = set(map(id, params))
+    for node in autograd.nodes_behind([loss]):
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and id(leaf) not in ours and training.has_gradient_hooks(leaf):
+            return True
+        if node.name() == "CheckpointFunctionBackward":
+            return True
     return False
 
 

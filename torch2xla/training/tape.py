@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch2xla._compat._torch import pytree, storage_id, training
+from torch2xla._compat._torch import TorchDispatchMode, pytree, storage_id, training
 
 aten = torch.ops.aten
 
@@ -96,11 +96,8 @@ class Standin(Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         # torch would read a 0-d mask's value, and one tape serves parameters of every rank.
-        is_mask = isinstance(index, Tensor) and (index.dtype, index.shape) == (
-            torch.bool,
-            self.shape,
-        )
-        if is_mask and getattr(value, "ndim", 0) == 0:
+        is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+        if is_mask and index.shape == self.shape and getattr(value, "ndim", 0) == 0:
             self.masked_fill_(index, value)
         else:
             super().__setitem__(index, value)
@@ -109,7 +106,7 @@ class Standin(Tensor):
     data = property(Tensor.detach, lambda self, value: self.detach().copy_(value))  # type: ignore[assignment]
 
 
-class Recorder(training.TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     """Ops on stand-ins are recorded. Ops on real tensors alone, such as a step count, just run."""
 
     def __init__(self, merge_numbers: bool) -> None:

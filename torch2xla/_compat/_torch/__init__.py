@@ -140,7 +140,7 @@ for _name in ("exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin",
 
 def observing_mode_active() -> bool:
     """Whether a dispatch mode must see each op. AOTAutograd's own first-call mode need not."""
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
+    return dispatch_mode_count() > 0 and any(
         mode.is_infra_mode() or not mode.ignore_compile_internals()
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )
@@ -150,9 +150,9 @@ def observing_mode_active() -> bool:
 def neutral_dispatch() -> Iterator[None]:
     """Sets aside the caller's modes, autocast and inference mode, which would alter a trace."""
     with (
-        _python_dispatch._disable_current_modes(),
+        no_dispatch_modes(),
         no_torch_function(),
-        torch._C._DisableAutocast(),
+        no_autocast(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
@@ -258,8 +258,7 @@ def watch_for_writes(storage: torch.UntypedStorage) -> bool:
 
 def source_name(placeholder: torch.fx.Node) -> str:
     """The Python expression by which Dynamo reaches one of its graph's inputs."""
-    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
-    return name() if callable(name) else name
+    return getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
@@ -310,6 +309,11 @@ def evaluate_source(source: str) -> Any:
     """Inside a Dynamo backend: the object that a guard expression such as `L['self']` names."""
     frame = InstructionTranslator.current_tx()
     return eval(source, {"L": frame.f_locals, "G": frame.f_globals})
+
+
+def graph_modules(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """A Dynamo graph, and its regions and branches."""
+    return [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
 
 
 def ends_in_graph_break(module: torch.fx.GraphModule) -> bool:

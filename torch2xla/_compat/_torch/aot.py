@@ -106,8 +106,8 @@ def differentiable_outputs() -> list[bool] | None:
         or meta.tokens
         or meta.grad_enabled_mutation is not None
         or meta.indices_of_inputs_that_requires_grad_with_mutations_in_bw
-        or getattr(meta, "num_tensors_saved_with_no_vc_check", 0)
-        or getattr(meta, "num_opaque_objects_saved_for_bw", 0)
+        or meta.num_tensors_saved_with_no_vc_check
+        or meta.num_opaque_objects_saved_for_bw
     ):
         return None
     return [output.requires_grad for output in meta.output_info]

@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from torch2xla._compat._torch import HigherOrderOperator, is_fixed_op
+from torch2xla._compat._torch import HigherOrderOperator, graph_modules, is_fixed_op
 
 __all__ = ["enable_python_dispatcher"]
 
@@ -51,9 +51,7 @@ def outside_transforms() -> Iterator[None]:
 
 def make_eager(module: fx.GraphModule) -> None:
     """Edits a Dynamo graph that has been traced, so that running it does what eager does."""
-    for part in module.modules():
-        if not isinstance(part, fx.GraphModule):
-            continue
+    for part in graph_modules(module):
         calls = part.graph.find_nodes
         # Dynamo traces a function's backward under no_grad, which drops its second derivative.
         for node in calls(op="call_function", target=autograd_function_apply):
@@ -89,6 +87,16 @@ def shows_its_draws(target: Any) -> bool:
     if isinstance(target, HigherOrderOperator):
         return target is autograd_function_apply
     return is_fixed_op(target) and not isinstance(target, torch.library.CustomOpDef)
+
+
+def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors could run."""
+    seen, pending = {None}, list[Any](tensor.grad_fn for tensor in tensors)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
 
 
 def compiled_node(values: Sequence[Any], first: int) -> Any:

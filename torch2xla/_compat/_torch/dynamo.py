@@ -252,7 +252,7 @@ def size_tests() -> Iterator[tuple[set[sympy.Symbol], str]]:
 
 def traced_frame() -> tuple[str, int, str]:
     """Where the function is whose graph is being compiled."""
-    code = torch._guards.TracingContext.get_traced_code()[0]  # type: ignore[index]
+    code = traced_code()[0]
     return code.co_filename, code.co_firstlineno, code.co_name
 
 

@@ -21,11 +21,10 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch2xla._compat._torch import IS_BEFORE_2_14
 
-__all__ = ["TorchDispatchMode", "from_fun", "to_fun"]
+__all__ = ["from_fun", "to_fun"]
 
 GRAPH_BREAKS = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit)
 DynamoError = exc.TorchDynamoException

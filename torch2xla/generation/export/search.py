@@ -72,18 +72,11 @@ def find_search(outer: Any, inputs: Mapping[str, Tensor], settings: Mapping[str,
     if config.max_new_tokens is None and not has_total and is_clipped:
         cause = "The default length limit reaches the end of this model's positions."
         raise Error(explain(cause, user_line(), "Pass max_new_tokens or max_length."))
-    slot = None
-    if limits.is_whisper(model) and has_run and "decoder_input_ids" not in inputs:
+    slot, is_whisper = None, limits.is_whisper(model)
+    if is_whisper and has_run and "decoder_input_ids" not in inputs:
         slot = 1 + (0 if settings.get("prompt_ids") is None else len(settings["prompt_ids"]))
     return Search(
-        rules,
-        prompt.clone(),
-        keywords,
-        computed,
-        counts_new_tokens,
-        slot,
-        limits.is_whisper(model),
-        blank,
+        rules, prompt.clone(), keywords, computed, counts_new_tokens, slot, is_whisper, blank
     )
 
 

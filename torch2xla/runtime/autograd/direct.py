@@ -146,11 +146,9 @@ class CompiledFunction(torch.autograd.Function):
             laid_out = map(_in_order, tangents, graphs.orders.values(), ctx.likes)
             inputs = [*ctx.numbers, *saved[:first_draw], *laid_out]
             found = graphs.backward(inputs, missing_among(tangents))
-        return (
-            None,
-            None,
-            *(call.with_history(found, tangents) if torch.is_grad_enabled() else found),
-        )
+        if torch.is_grad_enabled():
+            found = call.with_history(found, tangents)
+        return None, None, *found
 
 
 def _in_order(grad: Tensor | None, order: list[int], like: tuple[Any, ...]) -> Tensor:

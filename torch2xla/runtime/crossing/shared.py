@@ -143,7 +143,7 @@ class SharedCrossing:
         try:
             yield returned
         except Exception as error:
-            self._report_loss(tensors, self._buffers, error)
+            self._report_loss(tensors, error)
             raise
         finally:
             for i, buffer in self._buffers.items():
@@ -173,8 +173,8 @@ class SharedCrossing:
     def results(self, outputs: list[Array]) -> list[Tensor]:
         return list(map(operator.call, self._exporters, outputs))
 
-    def _report_loss(self, state: Sequence[Tensor], buffers: Any, error: Exception) -> None:
-        lost = [i for i, buffer in buffers.items() if buffer.array.is_deleted()]
+    def _report_loss(self, state: Sequence[Tensor], error: Exception) -> None:
+        lost = [i for i, buffer in self._buffers.items() if buffer.array.is_deleted()]
         if not lost:
             return
         for i in lost:

@@ -50,7 +50,7 @@ def run(args, kwargs):
 options = {{"strict": True, "cache_dir": False}}
 expected = run(*saved["call"])
 actual = torch.compile(run, backend="xla_jax", options=options)(*saved["call"])
-torch.testing.assert_close(actual, expected, rtol={share}, atol={least}, equal_nan=True)
+torch.testing.assert_close(actual, expected, rtol={share}, atol=0, equal_nan=True)
 """
 
 _GRAPH = """
@@ -89,7 +89,7 @@ def for_op(
     expected = result[index] if is_tuple else result
     pick = (f"[{index}]" if is_tuple else "") + (".clone()" if node.target.is_view else "")
     share = tolerance(expected.dtype, expected.device)
-    body = _OP.format(op=op, pick=pick, share=share, least=0)
+    body = _OP.format(op=op, pick=pick, share=share)
     return _write(preamble, body, saved, op)
 
 

@@ -228,12 +228,9 @@ def _alone(node: fx.Node, values: dict[fx.Node, Any], result: Any) -> tuple[fx.G
     """A graph of this op alone at these sizes, which takes its tensors and gives a tuple."""
     graph = fx.Graph()
 
-    def add(new: fx.Node, spec: Any) -> fx.Node:
-        return note(new, spec=spec)
-
     def declare(index: int, source: fx.Node) -> Any:
         if isinstance(values[source], Tensor):
-            return add(graph.placeholder(f"x{index}"), describe(values[source]))
+            return note(graph.placeholder(f"x{index}"), spec=describe(values[source]))
         return graph.node_copy(source) if source.op == "get_attr" else values[source]
 
     sources = {source: declare(i, source) for i, source in enumerate(node.all_input_nodes)}
@@ -243,13 +240,15 @@ def _alone(node: fx.Node, values: dict[fx.Node, Any], result: Any) -> tuple[fx.G
     if not _torch.is_view(node.target):
         specs = map_specs(lambda spec: spec.reshaped(spec.shape), specs)
     is_tuple = isinstance(result, (tuple, list))
-    op = add(graph.node_copy(node, sources.__getitem__), specs if is_tuple else specs[0])
+    op = note(graph.node_copy(node, sources.__getitem__), spec=specs if is_tuple else specs[0])
     ends: list[fx.Node | None] = []
     for i, spec in enumerate(specs):
-        end = add(graph.call_function(operator.getitem, (op, i)), spec) if is_tuple else op
+        end = note(graph.call_function(operator.getitem, (op, i)), spec=spec) if is_tuple else op
         if isinstance(spec, TensorSpec):
             # A view that is returned as it is would never reach its converter.
-            ends.append(add(graph.call_function(as_result, (end,)), spec.reshaped(spec.shape)))
+            ends.append(
+                note(graph.call_function(as_result, (end,)), spec=spec.reshaped(spec.shape))
+            )
         else:
             ends.append(None)
     graph.output(tuple(ends))

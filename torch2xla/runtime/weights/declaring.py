@@ -39,10 +39,9 @@ def declare(model: nn.Module, options: Options) -> Placement | None:
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
             names[tensor].append(name.replace("_orig_mod.", ""))
-    if placement.rules is not None:
-        placement.rules.check_patterns([name for aliases in names.values() for name in aliases])
     real = [t for t in names if not (nn.parameter.is_lazy(t) or t.is_meta)]
     if placement.rules is not None:
+        placement.rules.check_patterns([name for aliases in names.values() for name in aliases])
         for tensor in real:
             placement.rules.weight(names[tensor], tensor.shape)
     _enrol(real, [names[tensor] for tensor in real])
