@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import zlib
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from torch2xla.converters.attention import cudnn, pallas
 from torch2xla.converters.attention.dot_product import attend, attend_backward
 from torch2xla.converters.attention.masks import Mask
-from torch2xla.converters.attention.mesh import on_each_device
 from torch2xla.converters.attention.rows import Block, is_long, over_rows
-from torch2xla.converters.context import Context
+from torch2xla.converters.context import Context, Target
 from torch2xla.converters.dtypes import cast, widened
 from torch2xla.converters.nn.dropout import keep_mask_at, keep_scale
 
@@ -121,7 +123,7 @@ class Attention:
     def _run(self, half: Any, *arrays: Array | None) -> Any:
         scale = self.query.shape[3] ** -0.5 if self.scale is None else self.scale
         call = partial(half, self.ctx, causal=self._is_causal, scale=float(scale))
-        return on_each_device(self.ctx.target, call, self.key, arrays)
+        return _on_each_device(self.ctx.target, call, self.key, arrays)
 
     def _scope(self) -> AbstractContextManager[Any]:
         is_looped = is_long(self.query.shape[2], self._limit)
@@ -154,3 +156,31 @@ class Attention:
         batch, head, column = (lax.iota(np.int32, size) for size in sizes)
         keep = keep_mask_at(self.seed, (batch, head, block.positions, column), self.dropout)
         return cast(keep, widened(self.query.dtype)) * keep_scale(self.dropout)
+
+
+def _on_each_device(
+    target: Target, kernel: Callable[..., Any], key: Array, arrays: Sequence[Array | None]
+) -> Any:
+    """Runs a kernel, which XLA's partitioner cannot split, on each device's share of a mesh.
+
+    The arrays and results start with a batch and heads. Each is split if the key's divides.
+    """
+    if not target.sharded:
+        return kernel(*arrays)
+    sizes = dict(target.mesh)
+    head_axes = tuple(name for name in sizes if name not in target.batch_axes)
+    splits = [
+        axes if axes and size > 1 and size % math.prod(map(sizes.__getitem__, axes)) == 0 else None
+        for size, axes in zip(key.shape, (target.batch_axes, head_axes), strict=False)
+    ]
+
+    def spec(x: Array) -> PartitionSpec:
+        return PartitionSpec(*(s if n > 1 else None for s, n in zip(splits, x.shape, strict=False)))
+
+    return jax.shard_map(
+        kernel,
+        mesh=AbstractMesh(tuple(sizes.values()), tuple(sizes)),
+        in_specs=jax.tree.map(spec, tuple(arrays)),
+        out_specs=PartitionSpec(*splits),
+        check_vma=False,
+    )(*arrays)

@@ -197,17 +197,17 @@ def ldexp(ctx: Context, x: Array, exponent: Array) -> Array:
     return jnp.ldexp(*ranked(x, cast(jnp.clip(exponent, -4096, 4096), np.int32)))
 
 
-def _binary(fn: Callable[..., Array], *ops: Any, promote: Any = True) -> None:
+def binary(fn: Callable[..., Array], *ops: Any, promote: Any = True) -> None:
     @converter(*ops, promote=promote)
     def apply(ctx: Context, a: Array, b: Array) -> Array:
         return fn(*ranked(a, b))
 
 
-_binary(lax.atan2, aten.atan2.default, prims.atan2.default)
-_binary(jnp.hypot, aten.hypot.default, prims.hypot.default)
-_binary(jnp.logaddexp2, aten.logaddexp2.default)
-_binary(jnp.copysign, aten.copysign.Tensor, aten.copysign.Scalar, promote="exact")
-_binary(jnp.gcd, aten.gcd.default, prims.gcd.default)
+binary(lax.atan2, aten.atan2.default, prims.atan2.default)
+binary(jnp.hypot, aten.hypot.default, prims.hypot.default)
+binary(jnp.logaddexp2, aten.logaddexp2.default)
+binary(jnp.copysign, aten.copysign.Tensor, aten.copysign.Scalar, promote="exact")
+binary(jnp.gcd, aten.gcd.default, prims.gcd.default)
 
 
 def _needs_true_doubles(ctx: Context, a: Any, b: Any) -> str | None:

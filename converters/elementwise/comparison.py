@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +12,9 @@ from torch2xla._compat import _torch
 from torch2xla.converters.arrays import ranked, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
+from torch2xla.converters.elementwise.arithmetic import binary
+from torch2xla.converters.elementwise.unary import unary
 from torch2xla.converters.registry import aten, converter, prims
-
-
-def _binary(fn: Callable[..., Array], *ops: Any, promote: Any) -> None:
-    @converter(*ops, promote=promote)
-    def apply(ctx: Context, a: Array, b: Array) -> Array:
-        return fn(*ranked(a, b))
 
 
 def _on_truth(fn: Callable[..., Array]) -> Callable[..., Array]:
@@ -32,43 +27,33 @@ def _shift_right(a: Array, b: Array) -> Array:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _op, _prim = getattr(aten, _name), getattr(prims, _name)
-    _binary(getattr(lax, _name), _op.Tensor, _op.Scalar, _prim.default, promote="operands")
+    binary(getattr(lax, _name), _op.Tensor, _op.Scalar, _prim.default, promote="operands")
 
 for _name in ("and", "or", "xor"):
     _fn, _op = getattr(lax, f"bitwise_{_name}"), getattr(aten, f"bitwise_{_name}")
     _prim = getattr(prims, f"bitwise_{_name}")
-    _binary(_fn, _op.Tensor, _op.Scalar, _op.Scalar_Tensor, _prim.default, promote="exact")
-    _binary(_on_truth(_fn), getattr(aten, f"logical_{_name}").default, promote=False)
+    binary(_fn, _op.Tensor, _op.Scalar, _op.Scalar_Tensor, _prim.default, promote="exact")
+    binary(_on_truth(_fn), getattr(aten, f"logical_{_name}").default, promote=False)
 
 for _fn, _op, _operator, _prim in (
     (lax.shift_left, aten.bitwise_left_shift, aten.__lshift__, prims.shift_left),
     (_shift_right, aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic),
 ):
-    _binary(_fn, _op.Tensor, _op.Tensor_Scalar, _op.Scalar_Tensor, promote="exact")
-    _binary(_fn, _operator.Tensor, _operator.Scalar, _prim.default, promote="exact")
+    binary(_fn, _op.Tensor, _op.Tensor_Scalar, _op.Scalar_Tensor, promote="exact")
+    binary(_fn, _operator.Tensor, _operator.Scalar, _prim.default, promote="exact")
 
-_binary(lax.max, aten.maximum.default, prims.maximum.default, promote="exact")
-_binary(lax.min, aten.minimum.default, prims.minimum.default, promote="exact")
-_binary(jnp.fmax, aten.fmax.default, prims.fmax.default, promote="exact")
-_binary(jnp.fmin, aten.fmin.default, prims.fmin.default, promote="exact")
-
-
-@converter(aten.bitwise_not.default, prims.bitwise_not.default)
-def bitwise_not(ctx: Context, x: Array) -> Array:
-    return lax.bitwise_not(x)
+binary(lax.max, aten.maximum.default, prims.maximum.default, promote="exact")
+binary(lax.min, aten.minimum.default, prims.minimum.default, promote="exact")
+binary(jnp.fmax, aten.fmax.default, prims.fmax.default, promote="exact")
+binary(jnp.fmin, aten.fmin.default, prims.fmin.default, promote="exact")
+unary(lax.bitwise_not, aten.bitwise_not.default, prims.bitwise_not.default, promote=False)
+unary(lambda x: lax.bitwise_not(cast(x, np.bool_)), aten.logical_not.default, promote=False)
 
 
-@converter(aten.logical_not.default)
-def logical_not(ctx: Context, x: Array) -> Array:
-    return lax.bitwise_not(cast(x, np.bool_))
-
-
+@converter(prims.where.default, promote="exact", keep=("pred",))
 @converter(aten.where.self, promote="exact", keep=("condition",))
 def where_(ctx: Context, condition: Array, a: Array, b: Array) -> Array:
     return where(cast(condition, np.bool_), a, b)
-
-
-converter(prims.where.default, promote="exact", keep=("pred",))(where_)
 
 
 @converter(aten.masked_fill.Scalar, aten.masked_fill.Tensor, promote="exact", keep=("mask",))

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch2xla.converters.arrays import full, ranked, where
+from torch2xla.converters.arrays import full, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex
+from torch2xla.converters.elementwise.arithmetic import binary
 from torch2xla.converters.elementwise.unary import unary
 from torch2xla.converters.registry import aten, converter, prims
 
@@ -17,6 +18,7 @@ unary(jnp.conj, aten._conj_physical.default, prims.conj_physical.default, promot
 unary(lax.neg, aten._neg_view.default, aten._neg_view_copy.default, promote=False)
 unary(jnp.real, prims.real.default, promote=False)
 unary(jnp.imag, prims.imag.default, promote=False)
+binary(lax.complex, aten.complex.default, promote=False)
 
 
 @converter(aten.view_as_real.default, aten.view_as_real_copy.default)
@@ -27,11 +29,6 @@ def view_as_real(ctx: Context, x: Array) -> Array:
 @converter(aten.view_as_complex.default, aten.view_as_complex_copy.default)
 def view_as_complex(ctx: Context, x: Array) -> Array:
     return lax.complex(x[..., 0], x[..., 1])
-
-
-@converter(aten.complex.default)
-def complex_(ctx: Context, real: Array, imaginary: Array) -> Array:
-    return lax.complex(*ranked(real, imaginary))
 
 
 @converter(aten.polar.default)

@@ -25,7 +25,7 @@ from torch2xla.graph.spec import TensorSpec, spec_of
 _REACH = 8
 
 
-def unary(fn: Callable[[Array], Array], *ops: Any, promote: Any = True) -> None:
+def unary(fn: Callable[[Array], Any], *ops: Any, promote: Any = True) -> None:
     @converter(*ops, promote=promote)
     def apply(ctx: Context, x: Array) -> Array:
         return fn(x)
@@ -136,6 +136,7 @@ unary(_sign, aten.sgn.default)
 unary(lax.logistic, aten.sigmoid.default)
 unary(lambda x: x - jnp.trunc(x), aten.frac.default)
 unary(absolute, aten.abs.default, prims.abs.default, promote="operands")
+unary(jnp.frexp, aten.frexp.Tensor, prims.frexp.default, promote=False)
 unary(jnp.isnan, aten.isnan.default, promote=False)
 unary(jnp.isinf, aten.isinf.default, promote=False)
 unary(jnp.isfinite, prims.isfinite.default, promote=False)
@@ -164,8 +165,3 @@ def nan_to_num(
     result = where(x == np.inf, limit if posinf is None else posinf, x)
     result = where(x == -np.inf, -limit if neginf is None else neginf, result)
     return where(x != x, nan or 0.0, result)
-
-
-@converter(aten.frexp.Tensor, prims.frexp.default)
-def frexp(ctx: Context, x: Array) -> tuple[Array, Array]:
-    return jnp.frexp(x)

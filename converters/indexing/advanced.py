@@ -12,14 +12,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch2xla.converters.arrays import (
-    at_least_1d,
-    axis_of,
-    broadcast,
-    full,
-    is_empty,
-    where,
-)
+from torch2xla.converters.arrays import at_least_1d, axis_of, broadcast, full, is_empty, where
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.elementwise.arithmetic import plus, times
@@ -181,21 +174,23 @@ def _put_masked(
     return where(mask, plus(flat, values) if accumulate else values, flat).reshape(x.shape)
 
 
-def _along(ctx: Context, x: Array, dim: int, index: Array, message: str = OUT_OF_RANGE) -> Slices:
+def slices_along(
+    ctx: Context, x: Array, dim: int, index: Array, message: str = OUT_OF_RANGE
+) -> Slices:
     x, axis = at_least_1d(x), axis_of(x, dim)
     return Slices.at(x, {axis: checked(ctx, index.reshape(-1), x.shape[axis], message)})
 
 
 @converter(aten.index_select.default)
 def index_select(ctx: Context, x: Array, dim: int, index: Array) -> Array:
-    return _along(ctx, x, dim, index).read(at_least_1d(x)).reshape(ctx.out.shape)
+    return slices_along(ctx, x, dim, index).read(at_least_1d(x)).reshape(ctx.out.shape)
 
 
 @converter(aten.index_copy.default)
 def index_copy(ctx: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     axis = axis_of(x, dim)
     message = f"index_copy_(): {out_of_bounds(axis, at_least_1d(x).shape[axis])}"
-    return _along(ctx, x, dim, index, message).write(at_least_1d(x), source).reshape(x.shape)
+    return slices_along(ctx, x, dim, index, message).write(at_least_1d(x), source).reshape(x.shape)
 
 
 @converter(aten.index_add.default, dynamic=("alpha",))
@@ -203,7 +198,7 @@ def index_add(
     ctx: Context, x: Array, dim: int, index: Array, source: Array, *, alpha: Any = None
 ) -> Array:
     source = source if alpha is None else times(source, cast(alpha, source.dtype))
-    return _along(ctx, x, dim, index).add(at_least_1d(x), source).reshape(x.shape)
+    return slices_along(ctx, x, dim, index).add(at_least_1d(x), source).reshape(x.shape)
 
 
 @converter(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, dynamic=("value",))

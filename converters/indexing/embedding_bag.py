@@ -55,12 +55,8 @@ def embedding_bag(
 ) -> tuple[Array, ...]:
     count, size = ctx.out[0].shape[0], indices.shape[0]
     in_range = (indices >= 0) & (indices < weight.shape[0])
-    ctx.check(
-        in_range,
-        RuntimeError,
-        "embedding_bag: an index is out of the range of the weight",
-        asserts=True,
-    )
+    message = "embedding_bag: an index is out of the range of the weight"
+    ctx.check(in_range, RuntimeError, message, asserts=True)
     ctx.check(offsets[:1] == 0, RuntimeError, "embedding_bag: offsets[0] has to be 0", asserts=True)
     message = "embedding_bag: offsets[-1] can not be greater than the input's length"
     ctx.check(offsets <= ctx.real.count([size], [0]), RuntimeError, message, asserts=True)

@@ -23,7 +23,11 @@ from torch2xla.converters.arrays import (
 )
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
-from torch2xla.converters.indexing.advanced import OUT_OF_RANGE, Slices, checked, out_of_bounds
+from torch2xla.converters.indexing.advanced import (
+    checked,
+    out_of_bounds,
+    slices_along,
+)
 from torch2xla.converters.registry import aten, converter
 from torch2xla.graph.ops import arguments, op_name
 from torch2xla.graph.spec import Size, spec_of
@@ -162,8 +166,5 @@ def scatter_add(ctx: Context, x: Array, dim: int, index: Array, source: Array) -
 def index_reduce(
     ctx: Context, x: Array, dim: int, index: Array, source: Array, how: str, *, include_self: bool
 ) -> Array:
-    target, axis = at_least_1d(x), axis_of(x, dim)
-    slices = Slices.at(
-        target, {axis: checked(ctx, index.ravel(), target.shape[axis], OUT_OF_RANGE)}
-    )
-    return _reduce(slices.write, target, source, how, include_self).reshape(x.shape)
+    slices = slices_along(ctx, x, dim, index)
+    return _reduce(slices.write, at_least_1d(x), source, how, include_self).reshape(x.shape)

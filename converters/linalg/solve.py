@@ -35,7 +35,7 @@ def adjoint(a: Array) -> Array:
 def hermitian_from(a: Array, lower: bool) -> Array:
     """The Hermitian matrix that one triangle of `a` stands for. LAPACK reads no more."""
     half = jnp.tril(a, -1) if lower else jnp.triu(a, 1)
-    return half + adjoint(half) + jnp.where(_eye(a), cast(a.real, a.dtype), 0)
+    return half + adjoint(half) + jnp.where(eye_like(a), cast(a.real, a.dtype), 0)
 
 
 @hermitian_from.defjvp
@@ -44,7 +44,7 @@ def _hermitian_tangent(lower: bool, primals: Any, tangents: Any) -> tuple[Array,
     return hermitian_from(primals[0], lower), (tangents[0] + adjoint(tangents[0])) / 2
 
 
-def _eye(a: Array, dtype: Any = np.bool_) -> Array:
+def eye_like(a: Array, dtype: Any = np.bool_) -> Array:
     return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=dtype), a.shape)
 
 
@@ -132,7 +132,7 @@ def cholesky_solve(ctx: Context, b: Array, factor: Array, upper: bool) -> Array:
 @converter(aten.cholesky_inverse.default)
 def cholesky_inverse(ctx: Context, factor: Array, upper: bool) -> Array:
     check_errors(ctx, _first_true(_diagonal(factor) == 0), "inverse")
-    return cholesky_solve(ctx, _eye(factor, factor.dtype), factor, upper)
+    return cholesky_solve(ctx, eye_like(factor, factor.dtype), factor, upper)
 
 
 def _lu(a: Array) -> tuple[Array, Array, Array]:
@@ -168,7 +168,7 @@ def lu_unpack(
         _check_pivots(ctx, pivots, rows)
         swaps = jnp.arange(rows)[:, None] == _permutation(pivots, rows)[..., None, :]
     lower = factors[..., :rank]
-    lower = jnp.tril(lower, -1) + _eye(lower, lower.dtype)
+    lower = jnp.tril(lower, -1) + eye_like(lower, lower.dtype)
     return as_results(ctx, [swaps, lower, jnp.triu(factors[..., :rank, :])])
 
 
@@ -218,7 +218,7 @@ def solve(ctx: Context, a: Array, b: Array, *, left: bool, check_errors: bool) -
 def inverse(ctx: Context, a: Array, *, check_errors: bool) -> tuple[Array, Array]:
     factors, pivots, info = _lu(a)
     _check_if(ctx, check_errors, info, "linalg.inv_ex")
-    return _lu_solve(factors, pivots, _eye(a, a.dtype), True, False), info
+    return _lu_solve(factors, pivots, eye_like(a, a.dtype), True, False), info
 
 
 def _parity(pivots: Array, dtype: Any) -> Array:

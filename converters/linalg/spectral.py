@@ -12,7 +12,7 @@ from jax import Array, lax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast
 from torch2xla.converters.linalg.matmul import contract
-from torch2xla.converters.linalg.solve import adjoint, hermitian_from
+from torch2xla.converters.linalg.solve import adjoint, eye_like, hermitian_from
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import as_results
 from torch2xla.converters.spatial.windows import pad_axis
@@ -42,8 +42,7 @@ def geqrf(ctx: Context, a: Array) -> tuple[Array, ...]:
 @converter(aten.linalg_householder_product.default)
 def householder_product(ctx: Context, reflectors: Array, taus: Array) -> Array:
     if 0 in reflectors.shape or 0 in taus.shape:
-        identity = jnp.eye(reflectors.shape[-2], reflectors.shape[-1], dtype=reflectors.dtype)
-        return jnp.broadcast_to(identity, reflectors.shape)
+        return eye_like(reflectors, reflectors.dtype)
     return lax.linalg.householder_product(reflectors, taus)
 
 
@@ -154,7 +153,7 @@ def matrix_exp(ctx: Context, a: Array) -> Array:
     norm = lax.stop_gradient(jnp.abs(a).sum(-2, keepdims=True).max(-1, keepdims=True))
     squarings = jnp.clip(jnp.ceil(jnp.log2(norm)), 0, _MAX_SQUARINGS).astype(np.int32)
     a = a * jnp.ldexp(jnp.ones_like(norm), -squarings)
-    identity = jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)
+    identity = eye_like(a, a.dtype)
 
     def add_term(total: Array, k: Array) -> tuple[Array, None]:
         return identity + _matmul(a, total) / cast(k, norm.dtype), None

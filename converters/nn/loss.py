@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
 from torch2xla.converters.registry import aten, converter
+from torch2xla.converters.results import as_results
 from torch2xla.converters.spatial.windows import pull_back
 from torch2xla.converters.sums import summed
 
@@ -178,6 +179,11 @@ def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(1, x.size)
 
 
+def _check_classes(ctx: Context, x: Array, target: Array, least: int) -> None:
+    in_range = (target >= least) & (target < _rows(x).shape[1])
+    ctx.check(in_range, RuntimeError, "target out of range", asserts=True)
+
+
 def _multi_margin(
     ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
 ) -> Array:
@@ -194,12 +200,7 @@ def _multi_margin(
 def multi_margin_loss(
     ctx: Context, x: Array, target: Array, p: Any, margin: Any, weight: Array | None, reduction: int
 ) -> Array:
-    ctx.check(
-        (target >= 0) & (target < _rows(x).shape[1]),
-        RuntimeError,
-        "target out of range",
-        asserts=True,
-    )
+    _check_classes(ctx, x, target, 0)
     loss = _multi_margin(ctx, widen(x), target, p, margin, weight, reduction)
     return cast(loss, x.dtype).reshape(ctx.out.shape)
 
@@ -237,14 +238,8 @@ def _multilabel_margin(
 def multilabel_margin_loss(
     ctx: Context, x: Array, target: Array, reduction: int
 ) -> tuple[Array, ...]:
-    ctx.check(
-        (target >= -1) & (target < _rows(x).shape[1]),
-        RuntimeError,
-        "target out of range",
-        asserts=True,
-    )
-    results = _multilabel_margin(ctx, widen(x), target, reduction)
-    return tuple(cast(r, o.dtype).reshape(o.shape) for r, o in zip(results, ctx.out, strict=True))
+    _check_classes(ctx, x, target, -1)
+    return as_results(ctx, _multilabel_margin(ctx, widen(x), target, reduction))
 
 
 @converter(aten.multilabel_margin_loss_backward.default)

@@ -192,7 +192,7 @@ def _all_but_channels(x: Array) -> Axes:
     return (0, *range(2, x.ndim))
 
 
-def batch_norm_values(
+def _batch_norm_values(
     ctx: Context,
     x: Array,
     weight: Array | None,
@@ -229,14 +229,15 @@ def _updates_in_place(
     return "it writes its running statistics in place" if training and mean is not None else None
 
 
-@converter(aten.native_batch_norm.default, rejects=_updates_in_place)
+# cuDNN's is the ordinary one with a workspace.
+@converter(aten.native_batch_norm.default, aten.cudnn_batch_norm.default, rejects=_updates_in_place)
 def batch_norm(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, batch_norm_values(ctx, *args)[:3])
+    return as_results(ctx, _batch_norm_values(ctx, *args)[:3])
 
 
 @converter(aten._native_batch_norm_legit_functional.default)
 def batch_norm_functional(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, batch_norm_values(ctx, *args))
+    return as_results(ctx, _batch_norm_values(ctx, *args))
 
 
 @converter(aten._native_batch_norm_legit.no_stats)
@@ -280,3 +281,11 @@ def batch_norm_backward(
         )
     grad_x = grad * _affine(rstd, _per_channel(weight, x), None)
     return as_results(ctx, [grad_x, grad_weight, grad_bias])
+
+
+@converter(aten.cudnn_batch_norm_backward.default)
+def cudnn_batch_norm_backward(ctx: Context, x: Array, grad: Array, *args: Any) -> Any:
+    weight, running_mean, running_var, mean, rstd, eps, _workspace = args
+    return batch_norm_backward(
+        ctx, grad, x, weight, running_mean, running_var, mean, rstd, True, eps
+    )

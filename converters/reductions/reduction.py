@@ -15,7 +15,7 @@ from torch2xla.converters.arrays import at_least_1d, axes_of, axis_of, index_dty
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex, widen, widened
 from torch2xla.converters.elementwise.arithmetic import divide
-from torch2xla.converters.elementwise.unary import absolute
+from torch2xla.converters.elementwise.unary import absolute, unary
 from torch2xla.converters.registry import aten, converter, prims
 from torch2xla.converters.sums import folded, summed
 
@@ -222,11 +222,5 @@ def count_nonzero(ctx: Context, x: Array, dims: Dims = None) -> Array:
     return sum_(ctx, cast(x, np.bool_), dims)
 
 
-@converter(aten._is_all_true.default)
-def is_all_true(ctx: Context, x: Array) -> Array:
-    return jnp.all(x)
-
-
-@converter(aten._is_any_true.default)
-def is_any_true(ctx: Context, x: Array) -> Array:
-    return jnp.any(x)
+unary(jnp.all, aten._is_all_true.default, promote=False)
+unary(jnp.any, aten._is_any_true.default, promote=False)

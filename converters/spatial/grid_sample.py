@@ -47,8 +47,11 @@ def _neighbours(
             for i in range(-1, 3)
         ]
     position = _confined(position, size, padding, corners)
-    if mode == NEAREST:
-        return [(jnp.round(position), 1)]
+    return [(jnp.round(position), 1)] if mode == NEAREST else between(position)
+
+
+def between(position: Array) -> list[tuple[Array, Any]]:
+    """The pixels on either side of a position, with their linear weights."""
     left = jnp.floor(position)
     return [(left, 1 - (position - left)), (left + 1, position - left)]
 
@@ -70,21 +73,6 @@ def read_pixels(pixels: Array, sizes: Sequence[Any], axes: Sequence[Any]) -> Arr
     return total
 
 
-def _sample(ctx: Context, x: Array, grid: Array, mode: int, padding: int, corners: bool) -> Array:
-    channels, *sizes = x.shape[1:]
-
-    def one_image(image: Array, grid: Array) -> Array:
-        # The grid lists x first, the reverse of the image's axes.
-        axes = [
-            _neighbours(grid[..., -1 - d], ctx.real.count(x.shape, [2 + d]), mode, padding, corners)
-            for d in range(len(sizes))
-        ]
-        pixels = image.reshape(channels, math.prod(sizes)).T
-        return jnp.moveaxis(read_pixels(pixels, sizes, axes), -1, 0)
-
-    return jax.vmap(one_image)(x, grid)
-
-
 @converter(
     aten.grid_sampler_2d.default,
     aten.grid_sampler_3d.default,
@@ -100,7 +88,18 @@ def grid_sample(
     padding: int = ZEROS,
     corners: bool = True,
 ) -> Array:
-    return _sample(ctx, x, grid, mode, padding, corners)
+    channels, *sizes = x.shape[1:]
+
+    def one_image(image: Array, grid: Array) -> Array:
+        # The grid lists x first, the reverse of the image's axes.
+        axes = [
+            _neighbours(grid[..., -1 - d], ctx.real.count(x.shape, [2 + d]), mode, padding, corners)
+            for d in range(len(sizes))
+        ]
+        pixels = image.reshape(channels, math.prod(sizes)).T
+        return jnp.moveaxis(read_pixels(pixels, sizes, axes), -1, 0)
+
+    return jax.vmap(one_image)(x, grid)
 
 
 @converter(
@@ -111,7 +110,7 @@ def grid_sample(
 def grid_sample_backward(
     ctx: Context, grad: Array, x: Array, grid: Array, *settings: Any
 ) -> tuple[Array | None, ...]:
-    _, pull = jax.vjp(lambda x, grid: _sample(ctx, x, grid, *settings[:3]), widen(x), widen(grid))
+    _, pull = jax.vjp(lambda *pair: grid_sample(ctx, *pair, *settings[:3]), widen(x), widen(grid))
     return as_results(ctx, pull(widen(grad)))
 
 

@@ -22,7 +22,10 @@ from torch2xla.converters.spatial.windows import (
 Ints = Sequence[int]
 
 
-def _columns(x: Array, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
+@converter(aten.im2col.default)
+def im2col(
+    ctx: Context, x: Array, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
+) -> Array:
     settings = (per_axis(v, 2) for v in (kernel_size, dilation, padding, stride))
     counts = [
         (size + 2 * p - d * (k - 1) - 1) // s + 1
@@ -39,11 +42,6 @@ def _columns(x: Array, kernel_size: Ints, dilation: Ints, padding: Ints, stride:
     return x.reshape(*batch, channels * math.prod(w.taps for w in windows), math.prod(counts))
 
 
-@converter(aten.im2col.default)
-def im2col(ctx: Context, x: Array, *settings: Ints) -> Array:
-    return _columns(x, *settings)
-
-
 def _adds_booleans(ctx: Context, x: Any, *_: Any) -> str | None:
     return "booleans have no gradient to transpose" if x.dtype == torch.bool else None
 
@@ -51,4 +49,4 @@ def _adds_booleans(ctx: Context, x: Any, *_: Any) -> str | None:
 @converter(aten.col2im.default, promote=True, rejects=_adds_booleans)
 def col2im(ctx: Context, columns: Array, output_size: Ints, *settings: Ints) -> Array:
     image = jnp.zeros(ctx.out.shape, columns.dtype)
-    return pull_back(lambda x: _columns(x, *settings), image, columns)
+    return pull_back(lambda x: im2col(ctx, x, *settings), image, columns)

@@ -13,15 +13,10 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import OpName, converter
 from torch2xla.converters.results import as_results
-from torch2xla.converters.spatial.grid_sample import read_pixels
+from torch2xla.converters.spatial.grid_sample import between, read_pixels
 from torch2xla.converters.spatial.windows import pull_back
 
 torchvision = OpName("torchvision")
-
-
-def _between(position: Array) -> list[tuple[Array, Array]]:
-    left = jnp.floor(position)
-    return [(left, 1 - (position - left)), (left + 1, position - left)]
 
 
 def _roi_align(
@@ -36,7 +31,7 @@ def _roi_align(
         position, size = start[:, None] + steps * length[:, None], cast(size, x.dtype)
         # Samples up to one pixel outside the image read its edge.
         near = (position >= -1) & (position <= size)
-        return [(p, jnp.where(near, w, 0)) for p, w in _between(jnp.clip(position, 0, size - 1))]
+        return [(p, jnp.where(near, w, 0)) for p, w in between(jnp.clip(position, 0, size - 1))]
 
     axes = [
         [(rois[:, :1, None], 1)],
@@ -66,8 +61,9 @@ def roi_align_backward(ctx: Context, grad: Array, rois: Array, scale: float, *re
     return pull_back(lambda x: _roi_align(x, rois, scale, rest[:2], *rest[-2:]), x, grad)
 
 
-def _deform_conv(
-    x: Array, weight: Array, offset: Array, mask: Array, bias: Array, *settings: Any
+@converter(torchvision.deform_conv2d.default, promote=True)
+def deform_conv(
+    ctx: Context, x: Array, weight: Array, offset: Array, mask: Array, bias: Array, *settings: Any
 ) -> Array:
     stride, padding, dilation = settings[0:2], settings[2:4], settings[4:6]
     groups, offset_groups, use_mask = settings[6:]
@@ -76,7 +72,7 @@ def _deform_conv(
 
     def sample(image: Array, offset: Array) -> Array:
         axes = [
-            _between(
+            between(
                 offset[:, :, d]
                 + cast(grid[d] * dilation[d] + grid[d + 2] * stride[d] - padding[d], x.dtype)
             )
@@ -96,12 +92,7 @@ def _deform_conv(
     return result.reshape(batch, weight.shape[0], *out) + bias[:, None, None]
 
 
-@converter(torchvision.deform_conv2d.default, promote=True)
-def deform_conv(ctx: Context, *args: Any) -> Array:
-    return _deform_conv(*args)
-
-
 @converter(torchvision._deform_conv2d_backward.default)
 def deform_conv_backward(ctx: Context, grad: Array, *args: Any) -> tuple[Array, ...]:
-    _, pull = jax.vjp(lambda *tensors: _deform_conv(*tensors, *args[5:]), *map(widen, args[:5]))
+    _, pull = jax.vjp(lambda *arrays: deform_conv(ctx, *arrays, *args[5:]), *map(widen, args[:5]))
     return as_results(ctx, pull(widen(grad)))

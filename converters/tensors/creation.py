@@ -26,6 +26,7 @@ from torch2xla.converters.registry import aten, converter, prims
     aten.zeros.default,
     aten.zeros_like.default,
     aten._efficientzerotensor.default,
+    aten._new_zeros_with_same_feature_meta.default,
     prims.empty_permuted.default,
     prims.empty_strided.default,
 )

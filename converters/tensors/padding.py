@@ -50,33 +50,17 @@ def _extended(pieces: Callable[..., list[Array]], padding: Ints, x: Array) -> Ar
     return x
 
 
-@converter(
-    aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default
-)
-def reflection_pad(ctx: Context, x: Array, padding: Ints) -> Array:
-    return _extended(_mirrored, padding, x)
+def _family(name: str, pieces: Callable[..., list[Array]]) -> None:
+    names = [f"{name}_pad{rank}d" for rank in (1, 2, 3)]
+
+    @converter(*(getattr(aten, op).default for op in names))
+    def forward(ctx: Context, x: Array, padding: Ints) -> Array:
+        return _extended(pieces, padding, x)
+
+    @converter(*(getattr(aten, f"{op}_backward").default for op in names))
+    def backward(ctx: Context, grad: Array, x: Array, padding: Ints) -> Array:
+        return cast(pull_back(partial(_extended, pieces, padding), widen(x), widen(grad)), x.dtype)
 
 
-@converter(
-    aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default
-)
-def replication_pad(ctx: Context, x: Array, padding: Ints) -> Array:
-    return _extended(_repeated, padding, x)
-
-
-@converter(
-    aten.reflection_pad1d_backward.default,
-    aten.reflection_pad2d_backward.default,
-    aten.reflection_pad3d_backward.default,
-)
-def reflection_pad_backward(ctx: Context, grad: Array, x: Array, padding: Ints) -> Array:
-    return cast(pull_back(partial(_extended, _mirrored, padding), widen(x), widen(grad)), x.dtype)
-
-
-@converter(
-    aten.replication_pad1d_backward.default,
-    aten.replication_pad2d_backward.default,
-    aten.replication_pad3d_backward.default,
-)
-def replication_pad_backward(ctx: Context, grad: Array, x: Array, padding: Ints) -> Array:
-    return cast(pull_back(partial(_extended, _repeated, padding), widen(x), widen(grad)), x.dtype)
+_family("reflection", _mirrored)
+_family("replication", _repeated)

@@ -192,12 +192,8 @@ def _threefry_key(ctx: Context) -> Array:
 
 @_sampler(aten.poisson.default, promote=True)
 def poisson(ctx: Context, rate: Array, generator: None = None) -> Array:
-    ctx.check(
-        rate >= 0,
-        RuntimeError,
-        "invalid Poisson rate, expected rate to be non-negative",
-        asserts=True,
-    )
+    message = "invalid Poisson rate, expected rate to be non-negative"
+    ctx.check(rate >= 0, RuntimeError, message, asserts=True)
     rate = where((rate >= 0) & (rate < np.inf), rate, 0)
     # JAX samples in float32, which is too coarse for a large rate. There the skew-corrected normal
     # approximation errs less.
