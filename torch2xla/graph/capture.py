@@ -11,7 +11,6 @@ import torch
 from torch import fx
 
 from torch2xla._compat import _torch
-from torch2xla.graph.effects import unwrap_checks
 from torch2xla.graph.facts import Origin, Role, facts, note
 from torch2xla.graph.ops import op_name, view_root, with_roles
 from torch2xla.graph.overflow import check_overflow
@@ -46,7 +45,7 @@ def capture(module: fx.GraphModule, weights: Container[int] = ()) -> fx.Graph:
             copies[node] = copy.args[0]
         elif node.target in (aten.as_strided.default, aten.as_strided_copy.default):
             _read_from_root(copy)
-    unwrap_checks(graph)
+    _unwrap_checks(graph)
     return with_roles(graph)
 
 
@@ -91,3 +90,22 @@ def dotted_name(source: str) -> str:
     """Dynamo's `L['self']._modules['layers'][0]` as `layers.0`."""
     source = _SOURCE_PREFIX.sub("", source).replace("._parameters[", "[").replace("._buffers[", "[")
     return _SOURCE_STEP.sub(lambda m: f".{m[1] or m[2]}", source).strip(".")
+
+
+def _unwrap_checks(graph: fx.Graph) -> None:
+    """Frees torch's error checks from the tokens that order side effects.
+
+    A check needs no token: a program reports the first failure in the graph's order.
+    """
+    for node in list(graph.nodes):
+        is_effect = op_name(node.target) == "higher_order.with_effects"
+        if not is_effect or node.args[1] is not aten._linalg_check_errors.default:
+            continue
+        token: Any = node.args[0]
+        for user in list(node.users):
+            user.replace_all_uses_with(token)
+            graph.erase_node(user)
+        with graph.inserting_before(node):
+            check = graph.call_function(node.args[1], node.args[2:], node.kwargs)
+        note(check, spec=None, origin=facts(node).origin._replace(op=op_name(check.target)))
+        graph.erase_node(node)

@@ -16,17 +16,20 @@ from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.compiler import Entry, call
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.graph.facts import Origin, Role, facts
 from torch2xla.graph.ops import inputs_with, placeholders, where
+from torch2xla.graph.spec import TensorSpec, spec_of
+from torch2xla.graph.symbols import evaluate
 from torch2xla.interop.trees import example_call
 from torch2xla.module import unwrap
 from torch2xla.module.pipeline import is_pipeline
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import fallback
 from torch2xla.runtime.compiled_graph import CompiledGraph
+from torch2xla.runtime.program import Program
 from torch2xla.tools import untouched
-from torch2xla.tools.programs import program_reports
-from torch2xla.tools.report import Fallback, GraphBreak, GraphReport, Report
+from torch2xla.tools.report import Fallback, GraphBreak, GraphReport, ProgramReport, Report
 
 
 def explain(
@@ -138,9 +141,11 @@ def _report(
             continue
         programs: list[Any] = []
         for direction, part in zip(("forward", "backward"), ran, strict=False):
-            programs += program_reports(part.compiled, direction, part.parameters, with_code)
-            fallbacks += _fallbacks(part.compiled)
-            exact_sizes += _exact_sizes(part.compiled)
+            programs += _programs(part.compiled, direction, part.parameters, with_code)
+            if plan := part.compiled.plan:
+                fallbacks += (_fallback(origin, reason) for origin, reason in plan.fallbacks)
+                unpadded = (origin for runner in plan.runners for origin in runner.unpadded)
+                exact_sizes += (_fallback(op, "has no rule for padding here") for op in unpadded)
         ops = [node for node in ran[0].graph.nodes if node.op == "call_function"]
         line = next((where(node) for node in ops if facts(node).origin.stack_trace), None)
         graphs.append(GraphReport(line, len(ops), ran[0].calls, programs))
@@ -162,17 +167,6 @@ def _report(
     )
 
 
-def _fallbacks(compiled: CompiledGraph) -> Iterator[Fallback]:
-    for origin, reason in compiled.plan.fallbacks if compiled.plan else ():
-        yield _fallback(origin, reason)
-
-
-def _exact_sizes(compiled: CompiledGraph) -> Iterator[Fallback]:
-    for runner in compiled.plan.runners if compiled.plan else ():
-        for origin in runner.unpadded:
-            yield _fallback(origin, "has no rule for padding here")
-
-
 def _fallback(origin: Origin, reason: str) -> Fallback:
     return Fallback(origin.op, reason, errors.user_line(origin.stack_trace), origin.module_path)
 
@@ -184,3 +178,36 @@ def _headline(reason: str) -> str:
     title, *rest = (line.strip() for line in reason.strip().splitlines() or [""])
     detail = next((line for line in rest if line.startswith("Explanation: ")), "")
     return ": ".join(filter(None, [title, detail.removeprefix("Explanation: ")]))
+
+
+def _programs(
+    graph: CompiledGraph, direction: str, parameters: set[str], with_code: bool
+) -> Iterator[ProgramReport]:
+    for runner in graph.plan.runners if graph.plan else ():
+        padded = runner.padding.programs.items() if runner.padding else []
+        for (sizes, _), program in (*runner.programs.items(), *padded):
+            if not isinstance(program, Program):
+                continue
+            bindings = dict(zip(runner.builder.symbols, sizes, strict=True))
+            inputs = (n for n in placeholders(runner.builder.graph) if n.name not in parameters)
+            compiled = program.executable.compiled
+            memory = compiled.memory_analysis()
+            yield ProgramReport(
+                direction,
+                [_shape(s, bindings) for s in map(spec_of, inputs) if isinstance(s, TensorSpec)],
+                program.executable.seconds,
+                _flops(compiled),
+                getattr(memory, "argument_size_in_bytes", None),
+                getattr(memory, "output_size_in_bytes", None),
+                getattr(memory, "temp_size_in_bytes", None),
+                program.executable.lower().as_text() if with_code else None,
+            )
+
+
+def _shape(spec: TensorSpec, bindings: dict[Any, int]) -> str:
+    return f"{JAX_DTYPES[spec.dtype]}{[evaluate(size, bindings) for size in spec.shape]}"
+
+
+def _flops(compiled: Any) -> float | None:
+    flops = (compiled.cost_analysis() or {}).get("flops", 0.0)
+    return flops if flops >= 0 else None

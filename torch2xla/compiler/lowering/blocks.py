@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -37,12 +38,8 @@ def _owner(node: fx.Node, depth: int) -> str | None:
 
 def _common_path(stretch: Stretch) -> str:
     levels = zip(*map(_steps, stretch.nodes), strict=False)
-    common = []
-    for names in levels:
-        if len(set(names)) > 1:
-            break
-        common.append(names[0])
-    return ".".join(common)
+    common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return ".".join(names[0] for names in common)
 
 
 def _key(stretch: Stretch) -> Hashable:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +16,11 @@ import torch
 from torch import nn
 
 from torch2xla._support.counters import stats
+from torch2xla._support.waiting import ticking
 from torch2xla.errors import FallbackWarning
 from torch2xla.tools import explain
 from torch2xla.tools.cli.comparing import largest_error
 from torch2xla.tools.cli.models import Inputs, built_in, from_hugging_face
-from torch2xla.tools.cli.progress import progress
 from torch2xla.tools.cli.sizes import other_sizes
 from torch2xla.tools.cli.training import train_once
 from torch2xla.tools.report import Report
@@ -60,7 +62,7 @@ def check(name: str | None, train: bool = False, verbose: bool = False) -> bool:
     """Prints the findings up to the first failure, and says whether there was none."""
     title = name or "a built-in transformer"
     torch.manual_seed(0)
-    with progress(f"Loading {title}"):
+    with _progress(f"Loading {title}"):
         model, inputs = from_hugging_face(name) if name else built_in()
     findings = _Findings()
     findings.add("Model", f"{title} ({type(model).__name__}), float32 on the CPU")
@@ -70,16 +72,16 @@ def check(name: str | None, train: bool = False, verbose: bool = False) -> bool:
         tempfile.TemporaryDirectory() as cache_dir,
         warnings.catch_warnings(action="ignore", category=FallbackWarning),
     ):
-        with progress("Compiling"):
+        with _progress("Compiling"):
             report = explain(model, (), inputs, cache_dir=cache_dir)
         compiled = _compiled(model, cache_dir)
-        with progress("Comparing with eager"):
+        with _progress("Comparing with eager"):
             _first_size(findings, model, compiled, inputs, report)
         if not findings.failure:
-            with progress("Trying other sizes"):
+            with _progress("Trying other sizes"):
                 _later_sizes(findings, model, compiled, inputs, cache_dir)
         if train and not findings.failure:
-            with progress("Taking a training step"):
+            with _progress("Taking a training step"):
                 _training(findings, model, inputs, cache_dir)
 
     rows = (f"{label:12} {text}" for label, text in findings.rows)
@@ -170,3 +172,19 @@ def _median_seconds(calls: list[Callable[[], Any]]) -> list[float]:
             call()
             seconds.append(time.perf_counter() - start)
     return list(map(statistics.median, samples))
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[None]:
+    """Shows on stderr that a long step is still going."""
+    start = time.perf_counter()
+
+    def show(text: str) -> None:
+        print(text, end="", file=sys.stderr, flush=True)
+
+    show(f"{label} ")
+    try:
+        with ticking(lambda: show("."), 1):
+            yield
+    finally:
+        show(f" {time.perf_counter() - start:.1f} s\n")

@@ -76,18 +76,17 @@ def pad(
     graph: fx.Graph, symbols: Sequence[sympy.Symbol], example: Sizes, converters: Converters
 ) -> tuple[tuple[fx.Graph, Padded] | None, list[fx.Node]]:
     """The padded graph, unless no symbol can be padded, and the nodes that kept some exact."""
-    padded = frozenset(symbols)
+    known, padded = set(symbols), frozenset(symbols)
     obstacles: list[fx.Node] = []
     while padded:
-        attempt = _Attempt(graph, set(symbols), Draft(padded, example), converters)
+        attempt = _Attempt(graph, known, Draft(padded, example), converters)
         try:
-            if len(attempt.run().inputs) and attempt.splits:
+            padded_graph, result = attempt.run()
+            if result.inputs and attempt.splits:
                 # Once more, with inputs that arrive in the layouts that the graph's views make.
-                attempt = _Attempt(
-                    graph, set(symbols), Draft(padded, example), converters, attempt.splits
-                )
-                attempt.run()
-            return (attempt.padded_graph, attempt.result), obstacles
+                attempt = _Attempt(graph, known, Draft(padded, example), converters, attempt.splits)
+                padded_graph, result = attempt.run()
+            return (padded_graph, result), obstacles
         except NoRule as error:
             obstacles.append(node := attempt.node)
             padded -= (error.symbols & padded) or _symbols_seen_by(node)
@@ -104,8 +103,6 @@ def _symbols_seen_by(node: fx.Node) -> set[sympy.Symbol]:
 
 class _Attempt:
     node: fx.Node
-    padded_graph: fx.Graph
-    result: Padded
 
     def __init__(
         self,
@@ -122,7 +119,7 @@ class _Attempt:
         # How the graph's views split the sizes that are also its inputs'.
         self.splits: dict[Size, Dim] = {}
 
-    def run(self) -> Padded:
+    def run(self) -> tuple[fx.Graph, Padded]:
         draft, copies = self._draft, self._copies
         writes = []
         for position, node in enumerate(placeholders(self._graph), -len(self._known)):
@@ -144,8 +141,7 @@ class _Attempt:
         for node, layout in draft.layouts.items():
             pairs = zip(spec_of(node).shape, layout, strict=True)
             self.splits |= {size: dim for size, dim in pairs if len(dim) > 1 and size in sizes}
-        self.padded_graph = with_roles(draft.graph)
-        self.result = Padded(
+        return with_roles(draft.graph), Padded(
             draft.symbols,
             list(draft.true_numbers),
             self._inputs,
@@ -153,7 +149,6 @@ class _Attempt:
             draft.claims,
             draft.factors,
         )
-        return self.result
 
     def _dense(self, spec: TensorSpec) -> TensorSpec:
         order = self._draft.example.of(spec).dim_order
