@@ -18,11 +18,11 @@ from torch import nn
 from torch2xla._support.counters import stats
 from torch2xla._support.waiting import ticking
 from torch2xla.errors import FallbackWarning
-from torch2xla.tools import explain
 from torch2xla.tools.cli.comparing import largest_error
 from torch2xla.tools.cli.models import Inputs, built_in, from_hugging_face
 from torch2xla.tools.cli.sizes import other_sizes
 from torch2xla.tools.cli.training import train_once
+from torch2xla.tools.explanation import explain
 from torch2xla.tools.report import Report
 
 # As a share of each output's largest value, and of each gradient's norm.
