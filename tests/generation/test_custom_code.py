@@ -97,6 +97,13 @@ def test_a_patched_function_of_transformers(monkeypatch):
 
 
 @slow
+def test_a_patched_function_that_dynamo_does_not_trace(monkeypatch):
+    hidden = torch.compiler.disable(lambda x: x.flip(2))
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", hidden)
+    assert_same_results(tiny("llama"), **prompts(5), **{**WHOLE, "max_new_tokens": 1})
+
+
+@slow
 def test_code_in_an_encoder():
     model = tiny("t5")
     encoder = model.encoder

@@ -13,7 +13,7 @@ from transformers import GenerationMixin, cache_utils
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 # Its functions may have torch's decorators.
-_FOLDERS = tuple(os.path.dirname(package.__file__) + os.sep for package in (transformers, torch))
+_FOLDERS = tuple(os.path.dirname(str(p.__file__)) + os.sep for p in (transformers, torch))
 
 # "past_key_values" in transformers 5.17.
 CACHE = ALL_CACHE_NAMES[0]

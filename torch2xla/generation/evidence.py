@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 import sysconfig
 from dataclasses import dataclass, field
 from enum import Enum
 from importlib.util import find_spec
 from itertools import chain
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch2xla._compat._torch import dynamo
 
@@ -106,6 +108,15 @@ def _is_built_by_transformers(model: nn.Module, name: str, kind: type) -> bool:
     makers = (inspect.unwrap(c.__init__) for c in owners if c.__module__.startswith(_OWN_CLASSES))
     is_torch = kind.__module__.startswith("torch.nn.modules.")
     return is_torch and any(kind.__name__ in maker.__code__.co_names for maker in makers)
+
+
+def has_patches(model: nn.Module) -> bool:
+    """Looks where a function could have been replaced, for when no trace lists all that ran."""
+    kinds = set(map(type, model.modules()))
+    owners = (*model.modules(), *kinds, *(sys.modules.get(k.__module__, k) for k in kinds))
+    values = chain(ALL_ATTENTION_FUNCTIONS.values(), *(vars(owner).values() for owner in owners))
+    functions = (f for v in values if type(v) is FunctionType for f in (v, inspect.unwrap(v)))
+    return not all(is_library_code(f.__code__) for f in functions if type(f) is FunctionType)
 
 
 def has_users_hooks(model: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from torch2xla.generation.evidence import (
     Evidence,
     Unproved,
     foreign_parts,
+    has_patches,
     is_library_code,
     is_transformers_file,
 )
@@ -169,7 +170,10 @@ def _while_tracing() -> Iterator[None]:
 def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
     """Compiles a step that was traced at sizes of its own, if only transformers' code ran."""
     run = _compiled(module, examples, options)
-    if all(map(is_library_code, dynamo.traced_code())):
+    traced = _current.get()[0]
+    is_whole = dynamo.is_whole_frame(module, traced.step)
+    is_hidden = not is_whole and has_patches(traced.args[0])
+    if all(map(is_library_code, dynamo.traced_code())) and not is_hidden:
         return run
 
     def run_unless_padded(*inputs: Any) -> Any:

@@ -199,7 +199,7 @@ def side_effects(is_harmless: Callable[[Any], bool]) -> set[sympy.Symbol] | None
     Otherwise, the symbols in the sizes and numbers that it stores.
     """
     tracer: Any = InstructionTranslator.current_tx()
-    effects, found = tracer.output.side_effects, set()
+    effects, found, seen = tracer.output.side_effects, set[sympy.Symbol](), set[Any]()
     changed = [
         variable
         for variable in effects._get_modified_vars()
@@ -216,7 +216,6 @@ def side_effects(is_harmless: Callable[[Any], bool]) -> set[sympy.Symbol] | None
             seen.add(variable)
             VariableTracker.visit(note, effects.store_attr_mutations.get(variable))
 
-    seen: set[Any] = set()
     VariableTracker.visit(note, [changed, tracer.debug_locals])
     return found if changed or tracer.debug_locals or tracer.output.random_calls else None
 

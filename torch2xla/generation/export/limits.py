@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, WhisperForConditionalGeneration
 from transformers.generation import EosTokenCriteria, GenerationMode, MaxLengthCriteria
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch2xla._compat import _transformers
 from torch2xla._compat._transformers import is_stock
 from torch2xla.errors import Error, UnsupportedError, explain, user_line
 from torch2xla.generation.cache import unmasked_window, why_not_fixed
-from torch2xla.generation.evidence import Axis, has_users_hooks, is_library_code
+from torch2xla.generation.evidence import Axis, has_patches, has_users_hooks
 from torch2xla.generation.layers import Layers
 from torch2xla.generation.padding import edge_padded
 from torch2xla.generation.processors import can_translate
@@ -162,7 +159,7 @@ def check_foreign_code(wrapper: Any, inputs: Mapping[str, Tensor], is_recurrent:
     """Code that is not transformers' own has to pass the proof that `wrap` asks of it."""
     model = wrapper._orig_mod
     evidence = programs_of(wrapper).evidence(model)
-    if not (evidence.needs_proof or _has_patches(model)):
+    if not (evidence.needs_proof or has_patches(model)):
         return
     batch = {name: edge_padded(x, 0, 3) for name, x in inputs.items()}
     with same_random_state(), at_full_length(), warnings.catch_warnings(action="ignore"):
@@ -174,17 +171,6 @@ def check_foreign_code(wrapper: Any, inputs: Mapping[str, Tensor], is_recurrent:
     for axis, reason in evidence.shown.items():
         if axis is not Axis.ROWS or len(next(iter(inputs.values()))) > 1:
             _refuse_model(model, f"{axis.value} cannot be padded: {reason}")
-
-
-def _has_patches(model: Any) -> bool:
-    """An export's trace does not list the code that ran, so this looks where it could be put."""
-    kinds = set(map(type, model.modules()))
-    owners = (*model.modules(), *kinds, *(sys.modules[kind.__module__] for kind in kinds))
-    values = [
-        *(v for owner in owners for v in vars(owner).values()),
-        *ALL_ATTENTION_FUNCTIONS.values(),
-    ]
-    return not all(is_library_code(v.__code__) for v in values if type(v) is FunctionType)
 
 
 @torch.no_grad()
