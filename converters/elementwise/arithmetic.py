@@ -16,7 +16,7 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_complex, is_float
 from torch2xla.converters.fences import opaque
 from torch2xla.converters.registry import aten, converter, prims
-from torch2xla.graph.spec import spec_of
+from torch2xla.graph.spec import spec_of, tensor_specs
 
 
 def plus(a: Array, b: Array) -> Array:
@@ -69,7 +69,8 @@ def mul(ctx: Context, a: Array, b: Array) -> Array:
 
 def _check_divisor(ctx: Context, b: Array) -> None:
     known_safe = (_written_number(ctx) or 0) % 256 != 0  # not zero in any integer dtype
-    is_allowed = spec_of(ctx.node).device.type == "cuda"  # as in eager, with any result
+    # Eager allows it on CUDA, with any result.
+    is_allowed = any(spec.device.type == "cuda" for spec in tensor_specs(spec_of(ctx.node)))
     if b.dtype.kind in "iu" and not (known_safe or is_allowed or is_empty(ctx.out)):
         ctx.check(b != 0, RuntimeError, "ZeroDivisionError")
 

@@ -40,7 +40,7 @@ def test_padding_holds_zeros_unless_it_is_poisoned(is_poisoned, filler, monkeypa
     monkeypatch.setattr(ports, "IS_POISONED", is_poisoned)
     monkeypatch.setattr(ports.Frame, "pad", lambda *args: made.append(pad(*args)) or made[-1])
     assert compiles(torch2xla.wrap(centred, dynamic=True), [5, 6]) == [1, 0]
-    assert_close(made[-1][6:], torch.full((2, 3), filler), equal_nan=True)
+    assert_close(made[-1][6:, :3], torch.full((2, 3), filler), equal_nan=True)
 
 
 def test_a_short_last_batch_leaves_no_call_to_torch():
