@@ -93,6 +93,6 @@ def has_custom_backward(outputs: list[Tensor]) -> bool:
     """Whether a gradient formula of the user's, or a backward hook, leads to these tensors."""
     left_to_jax = exporting.backward_names_left_to_jax()
     return any(
-        isinstance(node, BackwardCFunction) and not node.name().startswith(left_to_jax)
+        isinstance(node, BackwardCFunction) and not node.name().startswith(left_to_jax)  # type: ignore[attr-defined]
         for node in autograd.nodes_behind(outputs)
     )

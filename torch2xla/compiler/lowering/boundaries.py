@@ -18,6 +18,7 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla.converters import TABLE
 from torch2xla.graph.ops import is_getitem, op_name, viewed
+from torch2xla.graph.spec import spec_of, tensor_specs
 
 # The most cheap ops in a row that XLA may compute again, for several readers and for one.
 MAX_SHARED_CHAIN, MAX_CHAIN = 10, 40
@@ -65,22 +66,37 @@ def to_round(graph: fx.Graph, has_readers: bool) -> set[fx.Node]:
     return {node for node in read if _kind(node) is Kind.ARITHMETIC}
 
 
-def to_compute_once(graph: fx.Graph, hidden: Container[fx.Node]) -> set[fx.Node]:
-    """The nodes that end a long chain, apart from the `hidden` ones."""
+def to_compute_once(
+    graph: fx.Graph, rounded: Container[fx.Node], hidden: Container[fx.Node]
+) -> set[fx.Node]:
+    """The nodes that each reader would compute again at a cost, apart from the `hidden` ones."""
     lengths: dict[fx.Node, int] = {}
-    ends = set()
+    found = set()
     for node in graph.nodes:
         length = max((lengths[x] for x in node.all_input_nodes), default=0)
         if _kind(node) is Kind.KERNEL:
             length = 0
         elif node.op == "call_function" and viewed(node) is None:
             length += 1
-            limit = MAX_SHARED_CHAIN if _readers(node) > 1 else MAX_CHAIN
-            if length >= limit and node not in hidden and not any(map(is_getitem, node.users)):
-                ends.add(node)
+            is_due = length >= MAX_CHAIN
+            if _readers(node) > 1:
+                # XLA would store such an op's result, but takes its rounding for free to copy.
+                is_due = length >= MAX_SHARED_CHAIN or (node in rounded and _joins_arrays(node))
+            if is_due and node not in hidden and not any(map(is_getitem, node.users)):
+                found.add(node)
                 length = 0
         lengths[node] = length
-    return ends
+    return found
+
+
+def _joins_arrays(node: fx.Node) -> bool:
+    """Whether several of the op's operands are as large as its result."""
+    op = node.all_input_nodes[0] if is_getitem(node) else node
+    shape = getattr(spec_of(node), "shape", None)
+    return (
+        sum(spec.shape == shape for spec in tensor_specs(list(map(spec_of, op.all_input_nodes))))
+        > 1
+    )
 
 
 def _readers(node: fx.Node) -> int:

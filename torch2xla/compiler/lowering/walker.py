@@ -76,8 +76,11 @@ class Walker:
         inside = {node for block in blocks for node in block.nodes}
         functions = {body: _Shared(self, body) for _, body in blocks.values()}
         rounded = to_round(graph, has_readers=not is_last)
-        hidden = inside.difference(*(block.results for block in blocks))
-        once = to_compute_once(graph, hidden) if self.target.platform in ("cpu", "any") else ()
+        # A block's own walk sees to the values that it reads itself.
+        own = (set(block.nodes) for block in blocks)
+        hidden = {node for nodes in own for node in nodes if not nodes.isdisjoint(node.users)}
+        may_be_cpu = self.target.platform in ("cpu", "any")
+        once = to_compute_once(graph, rounded, hidden) if may_be_cpu else ()
 
         def keep(node: fx.Node, value: Any) -> None:
             if isinstance(value, Array):
