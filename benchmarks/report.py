@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from benchmarks.workloads import NEW_TOKENS
@@ -73,8 +73,9 @@ def _speed_table(results: Results) -> str:
         + [f"{values[name]:.2f}" if name in values else "" for values in ratios.values()]
         for name, result in workloads.items()
     ]
-    means = [f"**{geometric_mean(values.values()):.2f}**" for values in ratios.values()]
-    rows.append(["Geometric mean", *[""] * len(columns), *means])
+    # A mean would rest on the few workloads for which the processor has no good eager kernel.
+    medians = [f"**{median(values.values()):.2f}**" for values in ratios.values()]
+    rows.append(["Median", *[""] * len(columns), *medians])
     return _table(["Milliseconds", *(TITLES[column] for column in columns), *ratios], rows)
 
 
