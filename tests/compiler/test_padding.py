@@ -17,6 +17,7 @@ SIZES = [(3, 11), (5, 16), (7, 9)]
 ODD_SIZES = [(3, 11), (5, 15), (7, 9)]
 # The length is the product of the last two, so junk lies between its real entries.
 SPLIT_SIZES = [(3, 4, 5), (5, 3, 7), (7, 6, 5)]
+RARE = ("solvers", "pairs", "bags")
 W, TABLE, KERNEL = torch.randn(4, 4), torch.randn(12, 4), torch.randn(4, 4, 3, 3) / 4
 
 
@@ -183,7 +184,7 @@ def assert_one_program(fn, all_sizes=SIZES):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=pytest.mark.slow if f == "solvers" else []) for f in FAMILIES]
+    "family", [pytest.param(f, marks=pytest.mark.slow if f in RARE else []) for f in FAMILIES]
 )
 def test_forward_and_backward(family):
     guards_parity = torch.__version__ < "2.14" and family in ("selections", "windows")

@@ -149,8 +149,14 @@ def train(model, **options):
         step(*batch)
 
 
-@pytest.mark.parametrize("device", [0, 1])
-@pytest.mark.parametrize("use", [infer, differentiate, train])
+@pytest.mark.parametrize(
+    ("use", "device"),
+    [
+        pytest.param(use, device, marks=[] if device == (use is train) else pytest.mark.slow)
+        for use in (infer, differentiate, train)
+        for device in (0, 1)
+    ],
+)
 def test_a_dropped_model_frees_its_weights_and_programs(use, device):
     programs, arrays = executables(), len(jax.live_arrays())
     model = mlp()
