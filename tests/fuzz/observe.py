@@ -33,9 +33,11 @@ def _gradients(arguments, outputs, order):
     leaves = {i: t for i, t in enumerate(arguments) if t.requires_grad and t.is_leaf}
     generator, found = torch.Generator().manual_seed(0), {}
     for n, name in enumerate(("gradient", "second gradient")[:order], 1):
+        # Whether a gradient that is constant has a graph is left open. So each value draws a
+        # tangent, and zeros stand for no gradient.
+        drawn = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in outputs]
         tracked = [t for t in outputs if t.requires_grad]
-        tangents = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in tracked]
-        # Whether a gradient that is constant has a graph is left open, so zeros stand for none.
+        tangents = [d for d, t in zip(drawn, outputs, strict=True) if t.requires_grad]
         outputs = [torch.zeros_like(t) for t in leaves.values()]
         if tracked:
             how = {"create_graph": n < order, "materialize_grads": True}
