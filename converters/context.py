@@ -29,18 +29,12 @@ class Target:
     conv_precision: str = "highest"
     # The program is split over a mesh, so forms that merge or regroup dimensions cost traffic.
     sharded: bool = False
-    # Large 16-bit products are quicker in float32, and the program is scheduled to allow it.
-    widens_products: bool = False
-    # The processor has bfloat16 products of its own, which beat that where XLA can reach them.
-    has_bfloat16: bool = False
-    # Convolutions may work channels last, since a pass removes the transposes between them.
-    channels_last: bool = False
+    # The Features of the native kernels, where the program may call them.
+    kernels: Any = None
     # One row may meet a narrow weight as a sum of slices, which JAX cannot differentiate.
     folds_rows: bool = False
     # A product of few rows is quicker with the weight on the left.
     turns_products: bool = True
-    # A weight's gradient is quicker with its smaller operand copied.
-    turns_gradients: bool = False
     # We compile it for one CPU device, so JAX will neither differentiate it nor split it.
     is_one_cpu: bool = False
     # The user wants the same bits from each run, which XLA on a GPU gives only when asked.

@@ -30,6 +30,7 @@ class Options:
     buckets: Sequence[int] | None = None
     background: bool = False
     mode: str | None = None
+    kernels: bool = True
     # Not an option: the weights of one `wrap` call, as `freeze` found them.
     snapshot: ClassVar[Any] = None
 
@@ -38,7 +39,7 @@ class Options:
         return self.mode in MODES[-2:]
 
     def __post_init__(self) -> None:
-        for name in ("strict", "freeze", "verify", "background"):
+        for name in ("strict", "freeze", "verify", "background", "kernels"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require(
             "new_shapes",

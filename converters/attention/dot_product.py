@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen, widened
-from torch2xla.converters.linalg.matmul import repays_widening
 from torch2xla.converters.nn.softmax import masked_exponentials, row_sum
 
 
@@ -64,8 +63,6 @@ def attend(
 
     `mask` is boolean or additive, `causal` aligns top left, and `dropout` multiplies the weights.
     """
-    if repays_widening(ctx, query.shape[2], key.shape[2]):
-        query, key, value = map(widen, (query, key, value))
     weights, total, peak = masked_exponentials(ctx, _scores(query, key, mask, causal, scale), (3,))
     weights = weights if dropout is None else weights * dropout
     out = _contract(_by_key_head(weights, value), 3, value, 2)
@@ -87,8 +84,6 @@ def attend_backward(
     dropout: Array | None = None,
 ) -> tuple[Array, Array, Array, Array]:
     """The gradients of the query, key, value and scores (so of an additive mask), widened."""
-    if repays_widening(ctx, query.shape[2], key.shape[2]):
-        grad, query, key, value = map(widen, (grad, query, key, value))
     scores = _scores(query, key, mask, causal, scale)
     if logsumexp.dtype == scores.dtype:
         weights = lax.exp(scores - logsumexp[..., None])

@@ -11,20 +11,14 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_float, widen, widened
 from torch2xla.converters.linalg import narrow
 from torch2xla.converters.registry import aten, converter
-from torch2xla.graph.ops import arguments
-from torch2xla.graph.spec import TensorSpec
 
 # Up to this many rows, the CPU multiplies faster with the weight on the left.
 FEW_ROWS = 128
-# From this many rows and columns on, a product repays the widening of its operands.
-MANY_ROWS = 32
 # A weight of at least this many elements meets one row in blocks of this many of its own rows.
 MIN_BLOCKED_SIZE = 2**18
 BLOCK_ROWS = 64
 # A weight of so many elements meets one row faster as a batch of its two halves.
 HALVED_SIZES = range(2**16, 2**21)
-# A weight's gradient this many times as wide as tall, or the reverse, repays a transposed copy.
-WIDE, TALL = 2, 8
 
 
 def product(ctx: Context, a: Array, b: Array) -> Array:
@@ -32,16 +26,10 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     if width := _slice_width(ctx, a, b):
         return narrow.row_by_weight(a, b.T, None, None, width)
     is_bfloat16 = ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2
-    if is_bfloat16 and (
-        a.shape[0] == 1 or (ctx.target.has_bfloat16 and _left_spec(ctx).stride[1] == 1)
-    ):
+    if is_bfloat16 and a.shape[0] == 1:
         return by_weight_as_stored(ctx, a, b, widened(a.dtype))
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
-    if b.ndim > 1 and repays_widening(ctx, *a.shape[-2:], b.shape[-1]):
-        a, b = widen(a), widen(b)
-    if _is_lopsided_weight_gradient(ctx, a, b):
-        return _with_smaller_transposed(a, b)
     if not _is_few_rows_by_weight(ctx, a, b):
         return contract(a, b)
     if a.shape[0] == 1:  # given `x @ w.T`, XLA would copy the weight to transpose it
@@ -49,23 +37,6 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     # XLA repacks the right operand on each call, so that should be the small one. The barriers
     # keep it from turning the product back round.
     return lax.optimization_barrier(contract(b.T, lax.optimization_barrier(a.T))).T
-
-
-def _is_lopsided_weight_gradient(ctx: Context, a: Array, b: Array) -> bool:
-    """`x.T @ y`, where one of the two is much the smaller."""
-    if not ctx.target.turns_gradients or b.dtype != jnp.float32 or (a.ndim, b.ndim) != (2, 2):
-        return False
-    (rows, depth), columns = a.shape, b.shape[1]
-    if _left_spec(ctx).stride != (1, rows) or ctx.spec("mat2").stride != (columns, 1):
-        return False
-    return min(rows, depth, columns) > 1 and (WIDE * rows <= columns or rows >= TALL * columns)
-
-
-def _with_smaller_transposed(a: Array, b: Array) -> Array:
-    """XLA's quicker library takes no transposed left operand, so the smaller one is copied."""
-    if len(a) < b.shape[1]:
-        return contract(lax.optimization_barrier(a), b)
-    return lax.optimization_barrier(contract(lax.optimization_barrier(b.T), a.T)).T
 
 
 def _weight_by_row(ctx: Context, weight: Array, row: Array) -> Array:
@@ -80,10 +51,6 @@ def _slice_width(ctx: Context, a: Array, b: Array) -> int | None:
     is_narrow = b.dtype == jnp.float16 and a.ndim == b.ndim == 2
     is_folded = ctx.target.folds_rows and is_narrow and a.shape[0] == 1 and _is_transposed(ctx, b)
     return narrow.slice_width(b.shape[::-1]) if is_folded else None
-
-
-def _left_spec(ctx: Context) -> TensorSpec:
-    return ctx.spec("mat1" if "mat1" in arguments(ctx.node) else "self")
 
 
 def by_weight_as_stored(ctx: Context, a: Array, b: Array, dtype: Any) -> Array:
@@ -108,10 +75,6 @@ def _row_by_blocks(row: Array, b: Array) -> Array:
     """XLA would give each thread some columns. With blocks of rows, each reads memory in order."""
     parts = contract(row.reshape(-1, 1, BLOCK_ROWS), b.reshape(-1, BLOCK_ROWS, b.shape[1]))
     return lax.reduce_sum(parts, (0,))
-
-
-def repays_widening(ctx: Context, *sizes: Any) -> bool:
-    return ctx.target.widens_products and all(size >= MANY_ROWS for size in sizes)
 
 
 def _is_transposed(ctx: Context, b: Array) -> bool:

@@ -13,7 +13,6 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, widen
 from torch2xla.converters.registry import aten, converter
 from torch2xla.converters.results import Results, as_results
-from torch2xla.converters.spatial import convolution_last as last
 from torch2xla.converters.spatial import convolution_products as products
 from torch2xla.converters.spatial.windows import sliding_windows
 from torch2xla.converters.sums import summed
@@ -30,15 +29,10 @@ class Correlation:
         self, ctx: Context, wide: Sequence[Any], narrow: Sequence[Any], weight: Array, *steps: Any
     ) -> None:
         self.wide, self.weight, self.precision = tuple(wide), weight, ctx.target.conv_precision
-        self.ctx, self.groups = ctx, wide[1] // weight.shape[1]
+        self.groups = wide[1] // weight.shape[1]
         self.windows = sliding_windows(weight.ndim - 2, wide, narrow, weight.shape[2:], *steps)
-        is_laid_out = ctx.spec("weight").stride[0] == 1
-        self.is_last = ctx.target.channels_last and last.suits(
-            wide, weight, self.windows, is_laid_out
-        )
         self.as_products = (
             ctx.platform == "cpu"
-            and not self.is_last
             and not ctx.target.sharded
             and products.can_multiply(wide, weight, self.windows)
         )
@@ -53,18 +47,12 @@ class Correlation:
             return self._spread(y)
         if self.as_products:
             return products.input_gradient(y, self.weight, self.windows, self.wide)
-        if self.is_last and products.is_depthwise(self.wide, self.weight):
-            return last.depthwise_input_gradient(y, self.weight, self.windows)
         like = jax.ShapeDtypeStruct(self.wide, y.dtype)
         return jax.linear_transpose(self.forward, like)(y)[0]
 
     def weight_gradient(self, x: Array, y: Array) -> Array:
         if self.as_products:
             return products.weight_gradient(x, y, self.weight, self.windows)
-        if self.is_last and products.is_depthwise(self.wide, self.weight):
-            terms, axes = last.depthwise_products(x, y, self.windows), (0, *range(2, x.ndim))
-            sums = [summed(self.ctx, term, axes) for term in terms]
-            return jnp.stack(sums, 1).reshape(self.weight.shape)
         return jax.linear_transpose(lambda w: self._native(x, w), self.weight)(y)[0]
 
     def _spread(self, y: Array) -> Array:
@@ -83,9 +71,6 @@ class Correlation:
         )
 
     def _native(self, x: Array, weight: Array) -> Array:
-        if self.is_last:
-            return last.correlate(x, weight, self.windows)
-
         def after(window: Any) -> Any:
             # cuDNN wants equal padding on both sides, which serves unless it adds a window.
             spare = window.padding - window.overhang

@@ -13,6 +13,7 @@ from torch2xla._compat import _torch
 from torch2xla._support.waiting import waiting
 from torch2xla.capture.aot import traced_or_in_torch
 from torch2xla.capture.mending import mend
+from torch2xla.compiler.cache import library
 from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.options import Contract, Options
 from torch2xla.runtime import fallback, segment
@@ -41,6 +42,7 @@ def compile_dynamo_graph(
     builder: Callable[..., Run] = build_graph,
 ) -> Callable[..., Any]:
     """`builder` is for a caller that wants to see the graphs."""
+    library.start_if_likely(options)
     example_inputs = mend(module, example_inputs, options.strict)
     goes_on_in_torch = _torch.ends_in_graph_break(module)
     contract = replace(contract or Contract(), resizable_results=goes_on_in_torch)

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from torch2xla._support.waiting import waiting
 from torch2xla.compiler import background, tuning
+from torch2xla.compiler.cache import library
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key, lines_of
 from torch2xla.compiler.cache.outlines import Outline
@@ -40,6 +41,7 @@ from torch2xla.graph.facts import facts
 from torch2xla.graph.ops import is_getitem, is_write, shares_a_seed
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.graph.symbols import Sizes
+from torch2xla.kernels.choice import may_use_kernels, with_kernels
 from torch2xla.options import Contract, Options
 
 
@@ -116,17 +118,32 @@ class Builder:
         with waiting(self.activity(sizes)):
             key = self.outline.key and self.outline.key.joined(sizes)
             if self.options.autotunes and job.shardings is None and target.platform == "cpu":
-                return self._tuned(sizes, job, key, inputs, as_program)
+                return self._tuned(sizes, self._with_kernels(job), key, inputs, as_program)
             function = self._function(sizes, target)
-            if (executable := load_function(function, job, key)) is not None:
-                return executable
+            if not (self.options.background and self._awaits_library(job)):
+                job = self._with_kernels(job)
+                if (executable := load_function(function, job, key)) is not None:
+                    return executable
             lines = lines_of(self.graph)
             if not self._compiles_in_background:
-                return compile_function(function, job, key, lines)
+                return compile_function(function, self._with_kernels(job), key, lines)
             # Decomposing traces with FX, which patches nn.Module for all threads.
             with compiling():
                 function = self._function(sizes, target, self._prepared(sizes, target))
-        return background.submit(lambda: compile_function(function, job, key, lines))
+        return background.submit(
+            lambda: compile_function(function, self._with_kernels(job), key, lines)
+        )
+
+    def _wants_kernels(self, job: Job) -> bool:
+        return self.options.kernels and job.target.is_one_cpu and may_use_kernels(self.outline.ops)
+
+    def _awaits_library(self, job: Job) -> bool:
+        return self._wants_kernels(job) and library.is_building(self.options)
+
+    def _with_kernels(self, job: Job) -> Job:
+        if job.target.kernels or not self._wants_kernels(job):
+            return job
+        return replace(job, target=replace(job.target, kernels=library.features(self.options)))
 
     def _tuned(
         self,
@@ -181,6 +198,8 @@ class Builder:
     ) -> Any:
         def function(walker: Walker, arrays: list[Array]) -> list[Array]:
             graph = prepared or self._prepared(sizes, target)
+            if walker.target.kernels:
+                graph = with_kernels(graph, walker.target.kernels)
             args = [*sizes, *self.numbers.unpack(arrays)]
             return (
                 repeated(walker, graph, args)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import platform
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from torch2xla.converters import TABLE, Target
 from torch2xla.converters.context import NO_FAILURE
 from torch2xla.errors import CompileError, Error, explain, summary, user_line
 from torch2xla.graph import serialize
+from torch2xla.kernels import library
 from torch2xla.options import Contract, Options
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,9 @@ _XLA_OPTIONS = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS = {YNN_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # The default schedule starts every op as early as it can, so it would cast all weights at once.
 _ONE_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "custom_call"}
+_COSTLY_PRIMITIVES = {"dot_general", "conv_general_dilated", "while", "scan", "ffi_call"}
+# Our own kernels are registered before any program is loaded.
+_FOREIGN_CALL = re.compile(f"custom_call(?! @{library.PREFIX})")
 
 # A pure computation over arrays in torch's logical dimension order. It gives the new value of each
 # written input, then the results. Random numbers and checks go through the Walker.
@@ -101,7 +105,7 @@ def compile_function(function: Function, job: Job, key: Key | None, lines: Any =
         lowered, notes = _lower(function, job)
         code, key = [part.as_text() for part in lowered], _with_job(key, job)
         # JAX sets up a custom call's library while lowering, so that cannot be skipped.
-        if key is None or any("custom_call" in text for text in code):
+        if key is None or any(map(_FOREIGN_CALL.search, code)):
             key = base_key(lines).joined(
                 code, job.target.is_deterministic, serialize.dumps(notes, lines)
             )

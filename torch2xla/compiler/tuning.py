@@ -47,14 +47,11 @@ def candidates(graph: fx.Graph, job: Job) -> Iterator[Form]:
     dtypes, target = {spec.dtype for spec in operands}, job.target
     has_convolutions = any("convolution" in name for name, _ in calls)
     has_integers = any(getattr(spec_of(n), "dtype", None) == torch.int8 for n in graph.nodes)
-    is_narrow = not dtypes.isdisjoint((torch.bfloat16, torch.float16))
+    if target.kernels:
+        yield {"kernels": None}
     applies = {
-        "channels_last": has_convolutions,
         "turns_products": bool(products),
-        "turns_gradients": any("backward" in name for name, _ in calls) and bool(products),
         "folds_rows": bool(products) and (torch.float16 in dtypes or has_integers),
-        "has_bfloat16": torch.bfloat16 in dtypes,
-        "widens_products": is_narrow,
     }
     yield from ({name: not getattr(target, name)} for name, does in applies.items() if does)
     if (products or has_convolutions) and YNN_FUSIONS not in job.options.xla_options:

@@ -14,12 +14,6 @@ from torch2xla.errors import user_line
 from torch2xla.graph.facts import Origin, Role, body_of, facts, note
 from torch2xla.graph.spec import TensorSpec, spec_of
 
-CONVOLUTIONS = (
-    torch.ops.aten.convolution.default,
-    torch.ops.aten._convolution.default,
-    torch.ops.aten.convolution_backward.default,
-)
-
 
 def op_name(target: Any) -> str:
     """The key of an op in the converter table, such as "aten.add.Tensor"."""

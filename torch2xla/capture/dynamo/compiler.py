@@ -20,6 +20,7 @@ from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.compiler.cache import library
 from torch2xla.options import Options
 from torch2xla.runtime import fallback
 from torch2xla.runtime.sizes import seen
@@ -68,6 +69,7 @@ class Entry:
         # After a graph break, graphs hang on the model's own code, which outlives this entry.
         self._compiled: list[Any] = []
         weakref.finalize(self, _discard_graphs, self._compiled).atexit = False
+        library.start_if_likely(settings.options)
         self._plain = self._compile()
         self._hooked: tuple[Any, Callable[..., Any]] = (None, self._plain)
 

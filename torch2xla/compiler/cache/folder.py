@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import logging
 import os
 import stat
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,18 @@ class DiskCache:
             log.warning("The compile cache %s is not used: %s", root, error)
             return None
         return disk
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keeps out other processes that ask the same, unless the folder is read-only."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                lock = stack.enter_context(self.entries.with_suffix(".lock").open("a"))
+                fcntl.lockf(lock, fcntl.LOCK_EX)  # unlike flock's, a forked child does not keep it
+            yield
+
+    def has(self, key: Key) -> bool:
+        return os.path.exists(self.entries / key.digest)
 
     def load(self, key: Key) -> Any:
         """What was stored under the key, or None."""

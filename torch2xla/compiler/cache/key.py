@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import platform
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -22,6 +23,7 @@ from torch2xla.compiler.cache.reach import reached, replaced
 from torch2xla.graph.capture import module_path, stack_trace
 from torch2xla.graph.facts import body_of, facts
 from torch2xla.graph.spec import describe
+from torch2xla.kernels import library
 
 # For a node: its stack trace, the control-flow body that it holds, and what else it means.
 Reader = Callable[[fx.Node], tuple[str | None, fx.Graph | None, Any]]
@@ -135,14 +137,23 @@ def tracing_switches() -> list[Any]:
 
 
 @cache
-def _installation() -> str:
-    digest = hashlib.sha256()
-    # rglob does not follow the link that `converters` is in a checkout.
-    for path in sorted({*PACKAGE.rglob("*.py"), *Path(PACKAGE, "converters").rglob("*.py")}):
-        digest.update(path.read_bytes())
-    versions = torch.__version__, jax.__version__, jaxlib.__version__
-    # A program runs on any number of cores, and an image is seldom built with as many as it gets.
+def library_key() -> Key:
+    """Of the kernels' library. It leaves out the compiler, which a later process may not have."""
+    sources = [Path(library.__file__), *library.SOURCES.glob("*.h"), *library.SOURCES.glob("*.cc")]
+    # Code runs on any number of cores, and an image is seldom built with as many as it gets.
     features = torch.cpu.get_capabilities().items()
     processor = sorted((name, value) for name, value in features if not name.startswith("num_"))
+    return Key(_digest(sources)).joined(jaxlib.__version__, processor, platform.libc_ver())
+
+
+@cache
+def _installation() -> str:
+    # rglob does not follow the link that `converters` is in a checkout.
+    source = _digest({*PACKAGE.rglob("*.py"), *Path(PACKAGE, "converters").rglob("*.py")})
     # torch packs 4-bit weights for the kernels that it has chosen.
-    return repr((digest.hexdigest(), versions, processor, torch.backends.cpu.get_cpu_capability()))
+    versions = torch.__version__, jax.__version__, torch.backends.cpu.get_cpu_capability()
+    return library_key().joined(source, versions).digest
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(paths)))).hexdigest()

@@ -17,7 +17,14 @@ from torch2xla.compiler.cache.key import Key, captured_key
 from torch2xla.converters import TABLE
 from torch2xla.errors import Error, explain, user_line
 from torch2xla.graph.facts import Role, facts
-from torch2xla.graph.ops import draws_numbers, inputs_with, outputs, placeholders, shares_a_seed
+from torch2xla.graph.ops import (
+    draws_numbers,
+    inputs_with,
+    op_name,
+    outputs,
+    placeholders,
+    shares_a_seed,
+)
 from torch2xla.graph.spec import TensorSpec, spec_of, tensor_specs
 from torch2xla.options import Options
 
@@ -26,7 +33,17 @@ T = TypeVar("T")
 # A pass over fewer nodes is as quick as the disk.
 MIN_NODES = 200
 
-_STORED = ("key", "inputs", "results", "written", "kinds", "size", "stack_trace", "is_random")
+_STORED = (
+    "key",
+    "inputs",
+    "results",
+    "written",
+    "kinds",
+    "ops",
+    "size",
+    "stack_trace",
+    "is_random",
+)
 
 
 class Outline:
@@ -70,6 +87,10 @@ class Outline:
         """One tensor for each pair of device and dtype."""
         specs = tensor_specs(list(map(spec_of, self.graph.nodes)))
         return tuple({(spec.device, spec.dtype): spec for spec in specs}.values())
+
+    @cached_property
+    def ops(self) -> frozenset[str]:
+        return frozenset(op_name(n.target) for n in self.graph.nodes if n.op == "call_function")
 
     @cached_property
     def size(self) -> int:

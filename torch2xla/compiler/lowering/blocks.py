@@ -9,9 +9,10 @@ from typing import Any
 from torch import fx
 
 from torch2xla.graph.facts import facts, note
-from torch2xla.graph.ops import CONVOLUTIONS, is_write
+from torch2xla.graph.ops import is_write
 from torch2xla.graph.repeats import Stretch, recurring
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
+from torch2xla.kernels.convolution import KERNELS as CONVOLUTIONS
 
 
 def repeated_blocks(graph: fx.Graph) -> dict[Stretch, tuple[str, fx.Graph]]:

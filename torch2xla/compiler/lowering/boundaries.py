@@ -45,7 +45,7 @@ _NAMES = {
     """,
     Kind.KERNEL: """
         _convolution addmm bmm convolution convolution_backward max_pool2d_with_indices mm
-        quantized_linear sort topk
+        quantized_linear sort topk convolve matrix_product nibble_product normalization
     """,
     Kind.TEST: "eq ge gt isinf isnan le lt ne",
 }

@@ -26,7 +26,7 @@ from torch2xla.converters.spatial.channels import (
     first_order,
     last_order,
 )
-from torch2xla.graph.ops import CONVOLUTIONS
+from torch2xla.kernels.convolution import KERNELS as CONVOLUTIONS
 
 MIN_COLUMN_SUM = 2**15
 
@@ -72,7 +72,7 @@ class _Last:
 
 def laid_out(walker: Walker, graph: fx.Graph, args: Sequence[Any]) -> list[Any]:
     """As `walker.run`. JAX must not differentiate it, since it drops custom derivatives."""
-    if not walker.target.channels_last or not any(n.target in CONVOLUTIONS for n in graph.nodes):
+    if not any(n.target in CONVOLUTIONS for n in graph.nodes):
         return walker.run(graph, args, is_last=True)
     closed = jax.make_jaxpr(lambda: walker.call(graph, args, is_last=True))()
     *results, failure = map(_plain, _jax.interpret(closed, _apply))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 from torch import fx
@@ -15,10 +14,10 @@ from torch2xla.compiler.passes.padding.pad import Padded, pad
 from torch2xla.compiler.passes.quantized import join_dequantizing
 from torch2xla.compiler.passes.rewrites import rewrite
 from torch2xla.compiler.passes.specialize import specialize
-from torch2xla.converters import TABLE, Target
+from torch2xla.converters import Target
 from torch2xla.graph.editing import copy_of
-from torch2xla.graph.ops import op_name
 from torch2xla.graph.symbols import Bindings, Sizes
+from torch2xla.kernels.nodes import is_call
 
 
 def prepare(
@@ -27,11 +26,11 @@ def prepare(
     """A specialised copy of a captured graph, which the Walker can run."""
     static = specialize(graph, bindings, rules)
     legalize(static, target, may_write=True)
-    rewrite(static, _is_call)
+    rewrite(static, is_call)
     if target.generation:
-        find_causal_masks(static, _is_call)
+        find_causal_masks(static, is_call)
     if target.folds_rows:
-        join_dequantizing(static, _is_call)
+        join_dequantizing(static, is_call)
     return static
 
 
@@ -40,10 +39,5 @@ def prepare_padded(
 ) -> tuple[tuple[fx.Graph, Padded] | None, list[fx.Node]]:
     """As `pad`, after the rewrites that it would hinder. Its graph then goes to `prepare`."""
     graph = copy_of(graph)
-    rewrite(graph, _is_call, is_specialised=False)
+    rewrite(graph, is_call, is_specialised=False)
     return pad(graph, symbols, example, support)
-
-
-def _is_call(node: Any, *ops: Any) -> bool:
-    is_one = isinstance(node, fx.Node) and node.target in ops
-    return is_one and op_name(node.target) not in TABLE.custom

@@ -39,8 +39,9 @@ def fold(graph: fx.Graph, weight_positions: set[int]) -> Folded:
     weights = {inputs[i] for i in weight_positions if not symbols_of(spec_of(inputs[i]))} - live
 
     _fold_batch_norms(graph, _constant_nodes(graph, weights, live))
-    _merge_projections(graph, _constant_nodes(graph, weights, live))
-    _lay_out_kernels(graph, _constant_nodes(graph, weights, live))
+    if any(spec_of(weight).device.type != "cpu" for weight in weights):
+        # On the CPU, one kernel takes them as they are.
+        _merge_projections(graph, _constant_nodes(graph, weights, live))
     constant = _constant_nodes(graph, weights, live)
     remove_unused(graph, constant - weights)
 
@@ -154,20 +155,6 @@ def _fold_batch_norms(graph: fx.Graph, constant: set[fx.Node]) -> None:
         note(conv, spec=spec_of(used[0]))
         used[0].replace_all_uses_with(conv)
         remove_unused(graph, {norm, *norm.users})
-
-
-def _lay_out_kernels(graph: fx.Graph, constant: set[fx.Node]) -> None:
-    """Stores a sliding kernel taps first, as XLA's own CPU convolution reads it."""
-    for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        _, weight, _, stride, _, _, transposed, _, groups = conv.args
-        spec = spec_of(weight)
-        slides = max(spec.shape[2:]) > 1 and list(spec.shape[2:]) != list(stride)
-        is_usual = spec.ndim == 4 and (spec.dtype, spec.device.type) == (torch.float32, "cpu")
-        if weight in constant and is_usual and slides and groups == 1 and not transposed:
-            call = Inserter(conv)
-            taps_first = call(aten.permute.default, weight, [2, 3, 1, 0])
-            stored = call(aten.clone.default, taps_first, memory_format=torch.contiguous_format)
-            conv.update_arg(1, call(aten.permute.default, stored, [3, 2, 0, 1]))
 
 
 def _merge_projections(graph: fx.Graph, constant: set[fx.Node]) -> None:

@@ -9,6 +9,7 @@ from torch import fx
 
 from torch2xla.compiler.passes.rewrites import IsCall
 from torch2xla.graph.ops import quantized_linear
+from torch2xla.graph.padded_ops import REAL
 from torch2xla.graph.spec import spec_of
 
 aten = torch.ops.aten
@@ -17,12 +18,11 @@ INTEGER_WEIGHTS = (torch.int8, torch.uint8)
 
 
 def join_dequantizing(graph: fx.Graph, is_call: IsCall) -> None:
-    """Hands a product of one row the integers themselves. Needs a specialised graph."""
+    """Hands a product the integers themselves. Needs a specialised graph."""
     for node in graph.nodes:
-        if is_call(node, aten.mm.default, aten.addmm.default) and not node.kwargs:
+        if is_call(node, aten.mm.default, aten.addmm.default) and node.kwargs.keys() <= {REAL}:
             *bias, x, operand = node.args
-            is_row = spec_of(x).shape[0] == 1 and spec_of(x).dtype.itemsize <= 4
-            if is_row and (stored := _as_stored(operand, is_call)):
+            if spec_of(x).dtype.itemsize <= 4 and (stored := _as_stored(operand, is_call)):
                 node.target, node.args = quantized_linear, (x, *stored, next(iter(bias), None))
 
 

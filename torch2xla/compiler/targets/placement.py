@@ -102,18 +102,4 @@ def _precision(setting: str) -> str:
     return "tensorfloat32" if setting == "tf32" else "highest"
 
 
-# Without matrix units, XLA's bfloat16 kernels are two to three times slower than its float32 ones.
-_HAS_MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16", True)
-_HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
-_CPU_TARGETS = (
-    Target(
-        "cpu",
-        widens_products=not _HAS_MATRIX_UNITS,
-        has_bfloat16=_HAS_BFLOAT16,
-        channels_last=True,
-        folds_rows=True,
-        turns_gradients=True,
-        is_one_cpu=True,
-    ),
-    Target("cpu", sharded=True),
-)
+_CPU_TARGETS = (Target("cpu", folds_rows=True, is_one_cpu=True), Target("cpu", sharded=True))

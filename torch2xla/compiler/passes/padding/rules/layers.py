@@ -55,6 +55,7 @@ def attention(site: Site) -> Any:
             mask.fill(-2, 0)
     if mask or not (site["is_causal"] and query.shape[2] == key.shape[2]):
         _hide_junk_keys(site, name)
+    site.tell(ops.REAL, query.extents([0, 2]))
     by_query, by_key = (
         [batch, dim, *x.layout[2:]] for x, dim in ((query, heads), (key, key.layout[1]))
     )

@@ -153,11 +153,14 @@ def product(site: Site) -> Any:
     layout += [*a.free([-2] * (a.ndim > 1)), *b.free([-1] * (b.ndim > 1))]
     for x in bias:
         x.relay({x.ndim + d: layout[d] for d in range(-x.ndim, 0) if x.shape[d] != 1})
+    if a.ndim == 2:
+        site.tell(ops.REAL, a.extents(0))
     return site.call(layout)
 
 
 @rule("_weight_int8pack_mm _weight_int4pack_mm_for_cpu")
 def quantized_product(site: Site) -> Any:
+    site.tell(ops.REAL, site.x.extents(0))
     return site.call([*site.x.free([0]), (site.result.shape[1],)])
 
 

@@ -34,6 +34,8 @@ def convolution(site: Site) -> Any:
         site.match((x, 1), (weight, reads))
         x.fill(1, 0)
         leading.append(site.match((weight.fill(reads, 0), 1 - reads), (site["bias"], 0)))
+    made = [(d, n) for d, n in enumerate(site.result.shape) if d > 1 and site.draft.is_padded(n)]
+    site.tell(ops.REAL, [*x.extents(0), *([d, *site.draft.extent((n,))] for d, n in made)])
     return site.call(_with_space(leading, site.result.shape))
 
 

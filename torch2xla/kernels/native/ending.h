@@ -1,0 +1,150 @@
+// What happens to a kernel's sums while they are still in the cache: a list of elementwise steps,
+// and the write to the result.
+#pragma once
+
+#include "functions.h"
+#include "sources.h"
+
+// Floats in scratch memory, in rows of whole vectors, and the part of the result that they are.
+struct Tile {
+  float* data;
+  Index pitch, row, rows, column, columns;
+};
+
+class Ending {
+ public:
+  // `rows` says which rows of the result are real. Each has `width` entries.
+  APART explicit Ending(Call& call)
+      : rows(call), width(call.number()), type_(call.type()), data_(call.output()) {
+    count_ = call.number();
+    for (Index i = 0; i < count_; i++) {
+      Step& step = steps_[i];
+      step.kind = Kind(call.number()), step.shape = Shape(call.number());
+      if (step.shape != Shape::kNumbers) {
+        step.operand = Input(call);
+      } else {
+        step.first = call.real(), step.second = call.real();
+      }
+    }
+  }
+
+  // For at most kMostRows rows.
+  APART void finish(const Tile& tile) const {
+    Index places[kMostRows];
+    rows.place(tile.row, tile.rows, places);
+    for (Index i = 0; i < count_; i++) apply(steps_[i], tile, places);
+    Type type = type_;
+    char* data = data_;
+    for (Index row = 0, columns = tile.columns; row < tile.rows; row++) {
+      const float* from = tile.data + row * tile.pitch;
+      Index start = places[row] * width + tile.column;
+      for (Index i = 0; i < columns; i += kLanes)
+        save(type, data, start + i, load(from + i), columns - i);
+    }
+  }
+
+  // The same for a tile whose data has a line for each column of the result.
+  APART void finish_transposed(const Tile& tile) const {
+    constexpr Index kWidth = 64;
+    alignas(kCacheLine) float turned[kMostRows * kWidth];
+    for (Index column = 0; column < tile.columns; column += kWidth) {
+      Index count = least(kWidth, tile.columns - column);
+      Matrix lines = floats_at(tile.data + column * tile.pitch, count, tile.pitch);
+      copy_columns(lines, {0, 0, count, 0, round_up(tile.rows, kLanes)}, turned, kWidth);
+      finish({turned, kWidth, tile.row, tile.rows, tile.column + column, count});
+    }
+  }
+
+  const Extent rows;
+  const Index width;
+
+ private:
+  // Both are in the order of the enums in endings.py.
+  enum class Kind {
+    kAdd,
+    kMultiply,
+    kClamp,
+    kGelu,
+    kGeluTanh,
+    kSilu,
+    kToBfloat16,
+    kToFloat16,
+    kFromIntegers
+  };
+  enum class Shape { kNumbers, kPerColumn, kPerRow, kPerEntry };
+  static constexpr Index kMostSteps = 16;
+
+  struct Step {
+    Kind kind;
+    Shape shape;
+    Input operand;
+    float first, second;
+  };
+
+  static Matrix floats_at(const float* data, Index count, Index pitch) {
+    Input entries;
+    entries.type = Type::kFloat32, entries.data = (const char*)data;
+    return Matrix(entries, Extent(count), pitch, pitch);
+  }
+
+  template <class Function>
+  static INLINE void map(Tile tile, Function function) {
+    for (Index column = 0; column < tile.columns; column += kLanes)
+      for (float *x = tile.data + column, *end = x + tile.rows * tile.pitch; x < end; x += tile.pitch)
+        save(x, function(load(x)));
+  }
+
+  template <class Function>
+  INLINE void combine(Step step, Tile tile, const Index* places, Function function) const {
+    if (step.shape == Shape::kNumbers || step.shape == Shape::kPerColumn) {
+      for (Index i = 0; i < tile.columns; i += kLanes) {
+        Floats y = step.shape == Shape::kNumbers
+                       ? spread(step.first)
+                       : step.operand.at(tile.column + i, tile.columns - i);
+        map({tile.data + i, tile.pitch, 0, tile.rows, 0, 1}, [&](Floats x) { return function(x, y); });
+      }
+      return;
+    }
+    for (Index row = 0; row < tile.rows; row++) {
+      float* x = tile.data + row * tile.pitch;
+      if (step.shape == Shape::kPerRow) {
+        Floats y = spread(step.operand.one(places[row]));
+        for (Index i = 0; i < tile.columns; i += kLanes) save(x + i, function(load(x + i), y));
+      } else {
+        for (Index i = 0, start = places[row] * width + tile.column; i < tile.columns; i += kLanes)
+          save(x + i, function(load(x + i), step.operand.at(start + i, tile.columns - i)));
+      }
+    }
+  }
+
+  void apply(const Step& step, const Tile& tile, const Index* places) const {
+    switch (step.kind) {
+      case Kind::kAdd:
+        return combine(step, tile, places, [](Floats x, Floats y) { return x + y; });
+      case Kind::kMultiply:
+        return combine(step, tile, places, [](Floats x, Floats y) { return x * y; });
+      case Kind::kClamp:
+        return map(tile, [low = spread(step.first), high = spread(step.second)](Floats x) {
+          x = larger(low, x);
+          return high < x ? high : x;
+        });
+      case Kind::kGelu:
+        return map(tile, [](Floats x) { return gelu(x); });
+      case Kind::kGeluTanh:
+        return map(tile, [](Floats x) { return gelu_tanh(x); });
+      case Kind::kSilu:
+        return map(tile, [](Floats x) { return silu(x); });
+      case Kind::kToBfloat16:
+        return map(tile, [](Floats x) { return rounded(Type::kBfloat16, x); });
+      case Kind::kToFloat16:
+        return map(tile, [](Floats x) { return rounded(Type::kFloat16, x); });
+      case Kind::kFromIntegers:
+        return map(tile, [](Floats x) { return to_floats((Ints)x); });
+    }
+  }
+
+  Type type_;
+  char* data_;
+  Index count_;
+  Step steps_[kMostSteps];
+};

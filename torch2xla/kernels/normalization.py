@@ -1,0 +1,90 @@
+"""Layer norm, and RMS norm as one op or as models write it out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from jax import Array
+from torch import fx
+
+from torch2xla.converters import Context
+from torch2xla.converters.dtypes import cast
+from torch2xla.graph.editing import Inserter
+from torch2xla.graph.ops import arguments
+from torch2xla.graph.spec import spec_of
+from torch2xla.kernels.calls import Call, Extent, kernel
+from torch2xla.kernels.endings import Ending, Kind, Shape, Step, follow
+from torch2xla.kernels.nodes import add_result, are_floats, extents_of, is_call, item
+
+aten = torch.ops.aten
+
+OPS = (aten.native_layer_norm.default, aten._fused_rms_norm.default)
+# XLA does better on shorter rows, across which it can vectorise.
+MIN_WIDTH = 16
+
+
+@kernel
+def normalization(
+    ctx: Context, x: Array, rows: Any, is_centred: bool, eps: float, ending: Ending, wanted: Any
+) -> list[Array]:
+    """Gives the normalised rows, then those `wanted` of their means and inverse deviations."""
+    call, x = Call("normalization"), x.reshape(-1, x.shape[-1])
+    call.add_matrix(x, rows)
+    call.add(is_centred)
+    call.add_real(eps)
+    ending.add_to(call, rows)
+    for _ in range(2):
+        call.add_output(x.shape[:1], np.float32)
+    y, *statistics = call.run()
+    pairs = zip(wanted, ctx.out[1:], strict=True)
+    return [ending.result(y), *(cast(statistics[i], s.dtype).reshape(s.shape) for i, s in pairs)]
+
+
+def choose(node: fx.Node) -> None:
+    named, told = arguments(node), extents_of(node)
+    x, eps, result = named["input"], named["eps"], item(node, 0)
+    affine = {Kind.MULTIPLY: named["weight"], Kind.ADD: named.get("bias")}
+    if not (result and are_floats(x, *filter(None, affine.values()))) or isinstance(eps, fx.Node):
+        return
+    *others, width = spec_of(x).shape
+    statistics = [user for user in node.users if user is not result]
+    if len(named["normalized_shape"]) != 1 or width < MIN_WIDTH or len(others) in told:
+        return
+    is_centred = node.target is OPS[0]
+    rows = Extent.joined([told.get(d, Extent.whole(n)) for d, n in enumerate(others)])
+    first = [Step(kind, Shape.PER_COLUMN, vector) for kind, vector in affine.items() if vector]
+    ending, chain = follow(result, node, first)
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    wanted = [user.args[1] - is_centred for user in statistics]  # type: ignore[operator]
+    call = Inserter(node)(normalization, x, rows, is_centred, eps, ending, wanted, spec=())
+    for replaced in (chain, *([user] for user in statistics)):
+        add_result(call, replaced)
+    node.graph.erase_node(node)
+
+
+def choose_written_out(root: fx.Node) -> None:
+    """For the `rsqrt` in `x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`."""
+    total: Any = root.args[0]
+    if not is_call(total, aten.add.Tensor) or arguments(total)["alpha"] != 1:
+        return
+    mean, eps = total.args[:2]
+    if not (is_call(mean, aten.mean.dim) and isinstance(eps, float)) or extents_of(mean):
+        return
+    square, dims, keeps, dtype = arguments(mean).values()
+    if not is_call(square, aten.pow.Tensor_Scalar) or square.args[1] != 2 or dtype or not keeps:
+        return
+    x, spec = square.args[0], spec_of(square.args[0])
+    products = [u for u in root.users if is_call(u, aten.mul.Tensor) and set(u.args) == {x, root}]
+    is_by_row = spec.ndim and list(dims or ()) in ([-1], [spec.ndim - 1])
+    is_plain = spec.dtype == torch.float32 and math.prod(spec.shape) and is_by_row
+    if not (products and is_plain and spec.shape[-1] >= MIN_WIDTH):
+        return
+    if is_call(x, aten._to_copy.default) and are_floats(x.args[0]):
+        x = x.args[0]
+    ending, chain = follow(products[0], root, [])
+    call = Inserter(root)(normalization, x, None, False, eps, ending, [1], spec=())
+    add_result(call, chain)
+    add_result(call, [root])
