@@ -289,3 +289,21 @@ def test_a_tangent_on_a_weight_leaves_a_wrapper_on():
     assert grown.torch_calls == 1
     with on_xla():
         assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("prepare", [lambda y: y, torch.Tensor.t_, lambda y: y[None] @ y[None]])
+def test_second_derivative_of_several_views_of_one_written_value(prepare):
+    def views(x):
+        y = prepare(x @ x.exp())
+        y[..., 0, :] = 1.5
+        return y.unsqueeze(0), y[..., 1:]
+
+    def second(run, x):
+        x = x.clone().requires_grad_()
+        (slope,) = grad(sum(y.sin().sum() for y in run(x)), x, create_graph=True)
+        return grad(slope.square().sum(), x)
+
+    x = torch.rand(3, 3) / 2
+    with counted() as grown:
+        assert_close(second(compiled(views), x), second(views, x), rtol=1e-4, atol=1e-4)
+    assert grown.xla_calls

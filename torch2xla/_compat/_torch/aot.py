@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ __all__ = ["active_fake_mode", "default_partition"]
 FOR_DYNAMO = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
 
 _TRACED_KERNEL = re.compile(r"aten/.*/.*(Autograd|Autocast)")
+_VIEWS_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 
 RestartAnalysis = exc.RestartAnalysis
 SkipFrame = exc.SkipFrame
@@ -38,8 +40,15 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Ca
         config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast),
         # The joint graph then keeps its unused random ops, so the others' order is known.
         inductor_config.patch(fallback_random=torch.is_grad_enabled()),
+        # Replaying the views of a value that `t_` has turned would turn it once more.
+        views_by_strides() if any(map(_is_view_in_place, module.graph.nodes)) else nullcontext(),
     ):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+def _is_view_in_place(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).partition(".")[0] in _VIEWS_IN_PLACE
 
 
 def settings() -> list[Any]:

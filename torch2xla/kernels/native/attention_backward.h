@@ -43,11 +43,8 @@ class AttentionBackward : Attention {
       for (Index head = key_head * group(); head < (key_head + 1) * group(); head++)
         for (Index first = 0; first < queries; first += kPanel)
           add_panel({item, head, first, least(kPanel, queries - first)}, is_finite, m);
-      for (Index j = 0; j < keys; j += kMostRows) {
-        Index row = item * stored_keys + j, count = least(kMostRows, keys - j);
-        to_key_.finish({m.key_sums + j * pitch, pitch, row, count, key_head * width, width});
-        to_value_.finish({m.value_sums + j * pitch, pitch, row, count, key_head * width, width});
-      }
+      to_key_.finish({m.key_sums, pitch, item * stored_keys, keys, key_head * width, width});
+      to_value_.finish({m.value_sums, pitch, item * stored_keys, keys, key_head * width, width});
     }
   }
 

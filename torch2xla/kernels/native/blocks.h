@@ -9,10 +9,19 @@
 // The most vectors across a panel, such that a tile's sums stay in registers.
 constexpr Index kWidest = kRegisters == 32 ? 4 : 3, kPanel = kWidest * kLanes;
 
-// Memory that a later block will read. Each step of a block asks for a little of it.
+// Memory that is needed soon. Asking for a little at a time lets it arrive behind the arithmetic.
 struct Upcoming {
+  // The next lines. Each step of a block moves on by so many bytes.
   uintptr_t address = 0;
   Index step = 0;
+  // The rows that the ending will touch, each of so many bytes.
+  const char* const* rows = nullptr;
+  Index row_count = 0, row_bytes = 0;
+
+  INLINE void ask_for_rows(Index count) {
+    for (count = least(count, row_count), row_count -= count; count > 0; count--, rows++)
+      for (Index i = 0; i < row_bytes; i += kCacheLine) __builtin_prefetch(*rows + i, 0, 2);
+  }
 };
 
 struct Block {
@@ -41,22 +50,30 @@ APART void multiply_tile(const Block& block, Index first, Upcoming& upcoming) {
   UNROLLED for (int i = 0; i < kLines; i++) {
     UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = Floats{};
   }
-  const float* panel = block.panel;
+  const float *panel = block.panel, *lines[kLines];
   const Index count = block.lines - first, step = block.step, pitch = block.panel_pitch;
-  auto [address, address_step] = upcoming;
-  for (Index piece = 0; piece < block.pieces; piece++) {
-    const float *const *starts = block.starts + piece * block.lines + first, *lines[kLines];
-    UNROLLED for (int i = 0; i < kLines; i++) lines[i] = starts[least(i, count - 1)];
-    for (Index k = 0, end = block.length * step; k < end; k += step, panel += pitch) {
-      __builtin_prefetch((const void*)(address += address_step), 0, 2);
-      Floats lanes[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; v++) lanes[v] = load(panel + v * kLanes);
-      UNROLLED for (int i = 0; i < kLines; i++) {
-        UNROLLED for (int v = 0; v < kVectors; v++) {
-          sums[i][v] = Sums::add_product(sums[i][v], lanes[v], lines[i] + k);
-        }
+  uintptr_t address = upcoming.address, address_step = upcoming.step;
+  auto add_terms = [&](Index k) __attribute__((always_inline)) {
+    __builtin_prefetch((const void*)(address += address_step), 0, 2);
+    Floats lanes[kVectors];
+    UNROLLED for (int v = 0; v < kVectors; v++) lanes[v] = load(panel + v * kLanes);
+    panel += pitch;
+    UNROLLED for (int i = 0; i < kLines; i++) {
+      UNROLLED for (int v = 0; v < kVectors; v++) {
+        sums[i][v] = Sums::add_product(sums[i][v], lanes[v], lines[i] + k);
       }
     }
+  };
+  for (Index piece = 0; piece < block.pieces; piece++) {
+    const float* const* starts = block.starts + piece * block.lines + first;
+    UNROLLED for (int i = 0; i < kLines; i++) lines[i] = starts[least(i, count - 1)];
+    Index left = block.length;
+    // A narrow tile has few products for each address, so those must be cheap to form.
+    for (; kVectors == 1 && step == 1 && left >= 8; left -= 8) {
+      UNROLLED for (int k = 0; k < 8; k++) add_terms(k);
+      UNROLLED for (int i = 0; i < kLines; i++) asm("" : "+r"(lines[i] += 8));
+    }
+    for (Index k = 0, end = left * step; k < end; k += step) add_terms(k);
   }
   upcoming.address = address;
   const Index sums_pitch = block.sums_pitch;
@@ -80,7 +97,9 @@ INLINE void multiply_with(const Block& block, Upcoming& upcoming) {
     if (block.vectors < kVectors) return multiply_with<Sums, kVectors - 1>(block, upcoming);
   }
   constexpr int kLines = lines_per_tile(kVectors), kFew = kVectors > 2 ? 2 : kLines;
+  const Index rows_each = parts(upcoming.row_count, parts(block.lines, kLines));
   for (Index first = 0; first < block.lines;) {
+    upcoming.ask_for_rows(rows_each);
     bool is_full = block.lines - first > kLines - kFew || kFew == kLines;
     (is_full ? multiply_tile<Sums, kLines, kVectors>
              : multiply_tile<Sums, kFew, kVectors>)(block, first, upcoming);

@@ -50,13 +50,18 @@ inline void depthwise(Call& call) {
                        spare + tap * kDepthwisePixels * kDepthwiseChannels);
         for (Index i = pixels; i < kDepthwisePixels; i++) own[i] = own[0];
       }
+      const Tile tile = {sums, kDepthwiseChannels, pixel, pixels, first, channels};
+      const char* addresses[2 * kMostRows];
+      Upcoming upcoming;
+      ending.announce(tile, addresses, upcoming);
       for (Index i = 0; i < pixels; i += 8) {
+        upcoming.ask_for_rows(8);
         float* to = sums + i * kDepthwiseChannels;
         Index c = 0;
         for (; c + kLanes <= channels; c += kLanes) add_taps<true>(starts + i, taps, weights, c, 0, to);
         if (c < channels) add_taps<false>(starts + i, taps, weights, c, channels - c, to);
       }
-      ending.finish({sums, kDepthwiseChannels, pixel, pixels, first, channels});
+      ending.finish(tile);
     }
   });
 }

@@ -2,6 +2,7 @@
 // and the write to the result.
 #pragma once
 
+#include "blocks.h"
 #include "functions.h"
 #include "sources.h"
 
@@ -28,22 +29,32 @@ class Ending {
     }
   }
 
-  // For at most kMostRows rows.
-  APART void finish(const Tile& tile) const {
-    Index places[kMostRows];
-    rows.place(tile.row, tile.rows, places);
-    for (Index i = 0; i < count_; i++) apply(steps_[i], tile, places);
-    Type type = type_;
-    char* data = data_;
-    for (Index row = 0, columns = tile.columns; row < tile.rows; row++) {
-      const float* from = tile.data + row * tile.pitch;
-      Index start = places[row] * width + tile.column;
-      for (Index i = 0; i < columns; i += kLanes)
-        save(type, data, start + i, load(from + i), columns - i);
+  APART void finish(Tile tile) const {
+    for (Index end = tile.row + tile.rows; tile.row < end; tile.row += kMostRows) {
+      tile.rows = least(kMostRows, end - tile.row);
+      finish_few(tile);
+      tile.data += kMostRows * tile.pitch;
     }
   }
 
-  // The same for a tile whose data has a line for each column of the result.
+  // Lists up to two addresses for each row of the tile, where `finish` will write and read.
+  APART void announce(const Tile& tile, const char** addresses, Upcoming& upcoming) const {
+    Index places[kMostRows], count = least(tile.rows, kMostRows), bytes = bytes_of(type_);
+    rows.place(tile.row, count, places);
+    const char* other = nullptr;
+    for (Index i = 0; i < count_; i++)
+      if (steps_[i].shape == Shape::kPerEntry && steps_[i].operand.type == type_)
+        other = steps_[i].operand.data;
+    upcoming.rows = addresses, upcoming.row_bytes = tile.columns * bytes;
+    for (Index i = 0; i < count; i++) {
+      Index offset = (places[i] * width + tile.column) * bytes;
+      *addresses++ = data_ + offset;
+      if (other) *addresses++ = other + offset;
+    }
+    upcoming.row_count = addresses - upcoming.rows;
+  }
+
+  // The same as `finish`, for a tile whose data has a line for each column of the result.
   APART void finish_transposed(const Tile& tile) const {
     constexpr Index kWidth = 64;
     alignas(kCacheLine) float turned[kMostRows * kWidth];
@@ -85,6 +96,22 @@ class Ending {
     Input entries;
     entries.type = Type::kFloat32, entries.data = (const char*)data;
     return Matrix(entries, Extent(count), pitch, pitch);
+  }
+
+  void finish_few(const Tile& tile) const {
+    Index places[kMostRows];
+    rows.place(tile.row, tile.rows, places);
+    for (Index i = 0; i < count_; i++) apply(steps_[i], tile, places);
+    Type type = type_;
+    char* data = data_;
+    const auto [sums, pitch, _, count, column, columns] = tile;
+    const Index whole = type == Type::kFloat32 ? columns / kLanes * kLanes : 0, apart = width;
+    for (Index row = 0; row < count; row++) {
+      const float* from = sums + row * pitch;
+      Index start = places[row] * apart + column, i = 0;
+      for (; i < whole; i += kLanes) save((float*)data + start + i, load(from + i));
+      for (; i < columns; i += kLanes) save(type, data, start + i, load(from + i), columns - i);
+    }
   }
 
   template <class Function>

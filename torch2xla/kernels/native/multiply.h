@@ -96,7 +96,6 @@ class Multiplier {
       held = jobs.current / strips_;
       Upcoming upcoming = upcoming_after(jobs.current, job);
       for (Index k = 0; k < depth_;) k += add_chunk(job, k, memory, upcoming);
-      finish(job, memory.sums);
     }
   }
 
@@ -140,10 +139,11 @@ class Multiplier {
     return {uintptr_t(range.first), has_squares_ ? step : least(step, kCacheLine)};
   }
 
-  // Adds the terms from `k` on, and says how many it took.
+  // Adds the terms from `k` on, and says how many it took. After the last, it ends the job.
   Index add_chunk(const Job& job, Index k, const Memory& memory, Upcoming& upcoming) const {
     const Operand& lines = lines_[job.part];
     const Source& source = *lines.source;
+    const Ending& ending = *product_.endings[job.part];
     const float* starts[240 * kMostPieces];
     Block block;
     block.starts = starts, block.lines = job.lines, block.pieces = block.step = 1, block.adds = k;
@@ -170,32 +170,29 @@ class Multiplier {
       Index width = block.panel_pitch = block.sums_pitch = width_at(job, lane);
       block.panel = memory.panels + lane * kept_depth() + (keeps_panels_ ? k * width : 0);
       block.vectors = width / kLanes, block.sums = memory.sums + lane * strip_;
+      const Tile tile = tile_at(job, lane, block.sums);
+      const bool is_last = k + count == depth_;
+      const char* addresses[2 * kMostRows];
+      upcoming.row_count = 0;
+      if (is_last) ending.announce(tile, addresses, upcoming);
       kBlocks[int(product_.arithmetic)](block, upcoming);
+      if (is_last) product_.packs_left ? ending.finish_transposed(tile) : ending.finish(tile);
     }
     return count;
   }
 
-  void finish(const Job& job, float* sums) const {
-    const Ending& ending = *product_.endings[job.part];
+  Tile tile_at(const Job& job, Index lane, float* sums) const {
     Index top = job.batch * product_.batch_rows, left = job.batch * product_.batch_columns;
-    for (Index lane = 0; lane < job.lanes; lane += kPanel) {
-      Index lanes = least(kPanel, job.lanes - lane), width = width_at(job, lane);
-      float* data = sums + lane * strip_;
-      if (product_.packs_left) {
-        ending.finish_transposed({data, width, top + job.lane + lane, lanes, left + job.line, job.lines});
-        continue;
-      }
-      for (Index i = 0; i < job.lines; i += kMostRows) {
-        Index rows = least(kMostRows, job.lines - i);
-        ending.finish({data + i * width, width, top + job.line + i, rows, left + job.lane + lane, lanes});
-      }
-    }
+    Index lanes = least(kPanel, job.lanes - lane), width = width_at(job, lane);
+    lane += job.lane;
+    if (product_.packs_left) return {sums, width, top + lane, lanes, left + job.line, job.lines};
+    return {sums, width, top + job.line, job.lines, left + lane, lanes};
   }
 
   static constexpr void (*kBlocks[])(const Block&, Upcoming&) = {
       multiply_floats, multiply_bytes, multiply_squares<true>, multiply_squares<false>};
   // The panels of a job should fill about half of a core's own cache.
-  static constexpr Index kCachedFloats = (kLanes == 16 ? 800 : 256) * 1024 / 4;
+  static constexpr Index kCachedFloats = (kLanes == 16 ? 512 : 256) * 1024 / 4;
 
   const Product& product_;
   const Operand &packed_, *lines_;

@@ -94,7 +94,8 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
   }
   const Index apart = 4 * (block.starts[1] - block.starts[0]), pitch = block.panel_pitch;
   const Index sums_apart = 4 * block.sums_pitch, length = block.length;
-  auto [address, step] = upcoming;
+  uintptr_t address = upcoming.address, step = upcoming.step;
+  const Index rows_each = parts(upcoming.row_count, parts(length, 16));
   asm volatile("" ::: "memory");  // GCC does not know that these instructions touch memory
   for (Index i = 0; i < block.lines; i += 32) {
     for (Index v = 0; v < block.vectors; v += 2) {
@@ -118,6 +119,7 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
       for (Index k = 0; k < length; k += 16, panel += 16 * pitch) {
         for (uintptr_t end = address + 16 * step; address < end; address += kCacheLine)
           __builtin_prefetch((const void*)address, 0, 2);
+        upcoming.ask_for_rows(rows_each);
         _tile_loadd(4, first + k, apart);
         _tile_stream_loadd(6, panel, 4 * pitch);
         ADD_PRODUCT(0, 4, 6);

@@ -193,6 +193,9 @@ def _pull(
     if not (used and tracked):
         return [None] * len(inputs)
     ys, given = zip(*used, strict=True)
+    # The hidden base of several views may have been traced in another shape, as a product's is.
+    with torch.enable_grad():
+        ys = tuple(y if y.shape == g.shape else y.view(g.shape) for y, g in used)
     # Part of the way may lie in a graph that is still needed, as a custom function's does.
     found = iter(torch.autograd.grad(ys, tracked, given, True, create_graph, allow_unused=True))
     return [next(found) if _is_tracked(x) else None for x in inputs]
