@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -192,7 +192,7 @@ def _all_but_channels(x: Array) -> Axes:
     return (0, *range(2, x.ndim))
 
 
-def _batch_norm_values(
+def batch_norm_values(
     ctx: Context,
     x: Array,
     weight: Array | None,
@@ -202,12 +202,12 @@ def _batch_norm_values(
     training: bool,
     momentum: float,
     eps: float,
+    moments: Callable[..., tuple[Array, Array]] = _moments,
 ) -> Results:
     """The output, the mean, the inverse deviation and the new running statistics, unshaped."""
     is_narrow_on_gpu = ctx.target.is_one_gpu and x.dtype.itemsize == 2
-    moments = (
-        _moments_in_one_pass if is_narrow_on_gpu and x.size and not ctx.real.axes else _moments
-    )
+    if is_narrow_on_gpu and x.size and not ctx.real.axes:
+        moments = _moments_in_one_pass
     x = widen(x)
     scale, shift, old_mean, old_var = (
         _per_channel(v, x) for v in (weight, bias, running_mean, running_var)
@@ -232,12 +232,12 @@ def _updates_in_place(
 # cuDNN's is the ordinary one with a workspace.
 @converter(aten.native_batch_norm.default, aten.cudnn_batch_norm.default, rejects=_updates_in_place)
 def batch_norm(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, _batch_norm_values(ctx, *args)[:3])
+    return as_results(ctx, batch_norm_values(ctx, *args)[:3])
 
 
 @converter(aten._native_batch_norm_legit_functional.default)
 def batch_norm_functional(ctx: Context, *args: Any) -> Results:
-    return as_results(ctx, _batch_norm_values(ctx, *args))
+    return as_results(ctx, batch_norm_values(ctx, *args))
 
 
 @converter(aten._native_batch_norm_legit.no_stats)
@@ -267,14 +267,16 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     *_: Any,
+    sums: tuple[Array, Array] | None = None,
 ) -> Results:
+    """`sums` are the weight's and the bias's gradients, if a kernel has found them."""
     grad, x, axes = widen(grad), widen(x), _all_but_channels(x)
     if training:
         mean, rstd = _per_channel(saved_mean, x), _per_channel(saved_rstd, x)
     else:
         mean, rstd = _per_channel(running_mean, x), lax.rsqrt(_per_channel(running_var, x) + eps)
     normal = (x - mean) * rstd
-    grad_weight, grad_bias = _two_sums(ctx, grad * normal, grad, axes)
+    grad_weight, grad_bias = sums or _two_sums(ctx, grad * normal, grad, axes)
     if training:
         grad = (
             grad - grad_bias / _count(ctx, x, axes) - normal * (grad_weight / _count(ctx, x, axes))

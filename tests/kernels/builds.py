@@ -48,7 +48,9 @@ class Build:
         def replay(*raw):
             request = _numbers(len(call.numbers), *call.numbers, len(raw))
             request += b"".join(_numbers(x.nbytes) + np.asarray(x).tobytes() for x in raw)
-            request += _numbers(len(sizes), *sizes)
+            request += _numbers(
+                len(sizes), *(n for size in sizes for n in (size, len(call.aliases)))
+            )
             first, second = (self._ask(_numbers(count) + request) for count in self.THREADS)
             assert first == second, "the result depends on the number of threads"
             parts = np.split(np.frombuffer(first, np.uint8), np.cumsum(sizes)[:-1])

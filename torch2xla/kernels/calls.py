@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # In the order of Type in vectors.h.
 TYPES = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.int8)))
-MAX_FACTORS = 6
+# As in call.h. A program with more keeps its exact sizes, as after any failure to pad.
+MAX_FACTORS = 16
 
 
 class Extent(NamedTuple):
@@ -43,7 +43,7 @@ class Extent(NamedTuple):
                 padded, real = [size], [true]
             else:
                 padded, real = [*padded, size], [*real, true]
-        return cls(padded, real) if len(padded) <= MAX_FACTORS else cls.whole(math.prod(padded))
+        return cls(padded, real)
 
 
 def kernel(function: F) -> F:
@@ -56,6 +56,8 @@ class Call:
         self.name, self.numbers = name, [library.NAMES.index(name)]
         self.inputs: list[Array] = []
         self.outputs: list[jax.ShapeDtypeStruct] = []
+        # From an input to the output that takes its place in memory.
+        self.aliases: dict[int, int] = {}
 
     def add(self, *numbers: int) -> None:
         self.numbers += map(int, numbers)
@@ -69,6 +71,8 @@ class Call:
             self.inputs.append(cast(size, np.int64))
 
     def add_extent(self, extent: Extent) -> None:
+        if len(extent.padded) > MAX_FACTORS:
+            raise ValueError(f"a dimension has over {MAX_FACTORS} padded factors")
         self.add(len(extent.padded))
         for size, true in zip(*extent, strict=True):
             self.add(size)
@@ -109,6 +113,20 @@ class Call:
                 self.add_input(groups[1])
         self.add(width // parts)
 
+    def write_over(self, x: Array) -> None:
+        """The first output starts out as `x`. The kernel reads no input from here on."""
+        self.aliases[len(self.inputs)] = 0
+        self.inputs.append(x)
+
+    def wait_for(self, x: Array | None) -> None:
+        """Orders this call after that value. The kernel reads no input from here on.
+
+        XLA copies a weight before updating it in place, unless the update follows from all its
+        readers. So a weight's gradient waits for the input's.
+        """
+        self.inputs += [] if x is None else [x]
+
     def run(self) -> Sequence[Array]:
-        call = jax.ffi.ffi_call(library.PREFIX + self.name, self.outputs)
+        name = library.PREFIX + self.name
+        call = jax.ffi.ffi_call(name, self.outputs, input_output_aliases=self.aliases)
         return call(*self.inputs, numbers=np.array(self.numbers, np.int64))

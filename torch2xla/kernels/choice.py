@@ -10,14 +10,16 @@ from torch import fx
 
 from torch2xla.graph import padded_ops
 from torch2xla.graph.editing import copy_of, remove_unused
-from torch2xla.kernels import attention, convolution, normalization, products
+from torch2xla.graph.ops import placeholders
+from torch2xla.kernels import attention, convolution, moves, normalization, products, sums
 from torch2xla.kernels.library import Features
 from torch2xla.kernels.nodes import RESHAPES, is_call
 
 aten = torch.ops.aten
 
-# The ops that have a kernel, or may be decomposed into one that has.
-_CANDIDATES = re.compile(r"mm[._]|attention|convolution|(layer|rms)_norm|rsqrt|encoder_layer")
+# The ops whose kernels are worth waiting for, and those that are decomposed into them.
+_CANDIDATES = re.compile(r"mm[._]|attention|convolution|_norm|softmax|rsqrt|encoder_layer")
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 # What a kernel may leave without a reader. None of these checks its input.
 _BYPASSED = (
     *(*RESHAPES, padded_ops.filled, aten.t.default, aten._to_copy.default, aten.mean.dim),
@@ -32,6 +34,10 @@ def may_use_kernels(op_names: Iterable[str]) -> bool:
 
 def with_kernels(graph: fx.Graph, features: Features) -> fx.Graph:
     graph, product = copy_of(graph), None
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for late in (node for node in placeholders(graph) if node > first):
+        first.prepend(late)
+    has_convolutions = any(is_call(node, *_CONVOLUTIONS) for node in graph.nodes)
     # An ending takes nodes that come later out of the graph, and this loop skips them.
     for node in graph.nodes:
         if is_call(node, *products.OPS):
@@ -48,5 +54,15 @@ def with_kernels(graph: fx.Graph, features: Features) -> fx.Graph:
             normalization.choose(node)
         elif is_call(node, aten.rsqrt.default):
             normalization.choose_written_out(node)
+        elif is_call(node, *normalization.SOFTMAXES):
+            normalization.choose_softmax(node)
+        elif is_call(node, sums.BATCH_NORM, sums.BATCH_NORM_BACKWARD):
+            sums.choose_batch_norm(node, has_convolutions)
+        elif is_call(node, aten.sum.dim_IntList):
+            sums.choose_sum(node)
+        elif is_call(node, aten.linalg_vector_norm.default):
+            sums.choose_norm(node)
+        elif is_call(node, *moves.OPS):
+            moves.choose(node)
     remove_unused(graph, {node for node in graph.nodes if is_call(node, *_BYPASSED)})
     return graph

@@ -16,16 +16,17 @@ from jax import Array, lax
 from torch import fx
 
 from torch2xla.converters import Context
-from torch2xla.converters.dtypes import cast, widen
+from torch2xla.converters.dtypes import TORCH_DTYPES, cast, widen
 from torch2xla.converters.results import Results, as_results
 from torch2xla.converters.spatial.channels import channels_first, channels_last
-from torch2xla.converters.sums import summed
 from torch2xla.graph.editing import Inserter
 from torch2xla.graph.ops import arguments
 from torch2xla.graph.spec import spec_of
 from torch2xla.kernels.calls import Call, Extent, kernel
 from torch2xla.kernels.endings import Ending, Kind, Shape, Step, follow
+from torch2xla.kernels.moves import transposed
 from torch2xla.kernels.nodes import add_result, are_floats, extents_of, unfilled
+from torch2xla.kernels.sums import column_sums
 
 aten = torch.ops.aten
 
@@ -102,21 +103,27 @@ class Correlation(NamedTuple):
         ending.add_to(call, self.narrow.pixels)
         return ending.result(*call.run())
 
-    def weight_gradient(self, x: Array, y: Array, dtype: torch.dtype) -> Array:
+    def weight_gradient(self, x: Array, y: Array, dtype: torch.dtype, after: Any) -> Array:
         call = self._call("depthwise_gradient" if self.is_depthwise else "convolution_gradient", x)
         channels, taps = y.shape[1], [window.taps for window in self.windows]
         rows = channels_last(y).reshape(-1, channels)
         call.add_matrix(rows, self.narrow.pixels, parts=1 if self.is_depthwise else self.groups)
         if self.is_depthwise:
             Ending((math.prod(taps), channels), dtype).add_to(call)
-            return call.run()[0].T.reshape(channels, 1, *taps)
+            call.wait_for(after)
+            return transposed(call.run()[0][None], dtype).reshape(channels, 1, *taps)
         Ending((channels, math.prod(taps) * x.shape[1] // self.groups), dtype).add_to(call)
-        return jnp.moveaxis(call.run()[0].reshape(channels, *taps, -1), -1, 1)
+        call.wait_for(after)
+        last = call.run()[0].reshape(channels, math.prod(taps), -1)
+        if self.is_weight_last:
+            return channels_first(last.reshape(channels, *taps, -1))
+        return transposed(last, dtype).reshape(channels, -1, *taps)
 
     def backward(self, y: Array, weight: Array, dtype: torch.dtype) -> Array:
         """The inputs at each offset within a stride meet their own taps, at a stride of one."""
-        turned = weight.reshape(self.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-        turned = turned.reshape(self.wide.shape[1], -1, *weight.shape[2:])
+        count, *taps = len(weight) // self.groups, *weight.shape[2:]
+        turned = transposed(weight.reshape(self.groups, count, -1), TORCH_DTYPES[weight.dtype])
+        turned = channels_first(turned.reshape(-1, *taps, count))
         strides = [window.stride for window in self.windows]
         offsets = itertools.product(*map(range, strides))
         phases = [channels_last(self._phase(y, turned, dtype, offset)) for offset in offsets]
@@ -168,16 +175,18 @@ def convolve_transposed(
 def convolve_backward(
     ctx: Context, grad: Array, x: Array, weight: Array, linear: Correlation, *rest: Any
 ) -> Results:
-    """`filled` is the gradient with zeros for its junk."""
-    is_transposed, wanted, filled, dtype = rest
+    is_transposed, wanted, dtype = rest
     grad_x = grad_weight = None
     if wanted[0] and is_transposed:
         grad_x = linear.forward(grad, weight, Ending(x.shape, dtype, axis=1))
     elif wanted[0]:
         grad_x = linear.backward(grad, weight, dtype)
     if wanted[1]:
-        grad_weight = linear.weight_gradient(*((grad, x) if is_transposed else (x, grad)), dtype)
-    grad_bias = summed(ctx, widen(filled), (0, *range(2, grad.ndim)))
+        wide, narrow = (grad, x) if is_transposed else (x, grad)
+        after = None if grad_x is None else channels_last(grad_x)
+        grad_weight = linear.weight_gradient(wide, narrow, dtype, after)
+    rows, pixels = channels_last(grad), (linear.wide if is_transposed else linear.narrow).pixels
+    grad_bias = column_sums(rows, rows, rows=pixels)[0] if wanted[2] else None
     return as_results(ctx, [grad_x, grad_weight, grad_bias])
 
 
@@ -199,9 +208,8 @@ def _correlation(node: fx.Node, given: Images, made: Images) -> Correlation | No
         named["transposed"] != ("output_mask" in named) and named.get("output_mask", [1])[0]
     )
     phases = math.prod(window.stride for window in windows) if is_transposing else 1
-    is_whole = len(given.batch.padded) <= 4
     is_wide = groups == 1 or channels >= MIN_CHANNELS
-    return linear if rank in (1, 2) and is_wide and is_whole and phases <= MAX_PHASES else None
+    return linear if rank in (1, 2) and is_wide and phases <= MAX_PHASES else None
 
 
 def _images(node: fx.Node) -> tuple[fx.Node, Images]:
@@ -232,6 +240,6 @@ def choose_backward(node: fx.Node) -> None:
         return
     (x, given), (grad, made) = _images(named["input"]), _images(filled)
     if given.batch == made.batch and (linear := _correlation(node, given, made)):
-        rest = named["transposed"], named["output_mask"], filled, spec_of(grad).dtype
+        rest = named["transposed"], named["output_mask"], spec_of(grad).dtype
         node.target, node.args = convolve_backward, (grad, x, weight, linear, *rest)
         node.kwargs = {}

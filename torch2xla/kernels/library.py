@@ -16,7 +16,8 @@ SOURCES = Path(__file__).with_name("native")
 # In the order of kKernels in kernels.h.
 NAMES = (
     *("matrix_product", "nibble_product", "convolution", "convolution_gradient", "depthwise"),
-    *("depthwise_gradient", "attention", "attention_backward", "normalization"),
+    *("depthwise_gradient", "attention", "attention_backward", "normalization", "softmax"),
+    *("column_sums", "transposition", "slices"),
 )
 PREFIX = "torch2xla_"
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")

@@ -1,4 +1,4 @@
-"""Layer norm, and RMS norm as one op or as models write it out."""
+"""Layer norm, softmax, and RMS norm as one op or as models write it out."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from torch2xla.kernels.nodes import add_result, are_floats, extents_of, is_call,
 aten = torch.ops.aten
 
 OPS = (aten.native_layer_norm.default, aten._fused_rms_norm.default)
+# In the order of Softmax in normalization.h.
+SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
 # XLA does better on shorter rows, across which it can vectorise.
 MIN_WIDTH = 16
 
@@ -41,6 +43,25 @@ def normalization(
     y, *statistics = call.run()
     pairs = zip(wanted, ctx.out[1:], strict=True)
     return [ending.result(y), *(cast(statistics[i], s.dtype).reshape(s.shape) for i, s in pairs)]
+
+
+@kernel
+def softmax(ctx: Context, x: Array, kind: int, ending: Ending) -> list[Array]:
+    call = Call("softmax")
+    call.add_matrix(x.reshape(-1, x.shape[-1]))
+    call.add(kind)
+    ending.add_to(call)
+    return [ending.result(*call.run())]
+
+
+def choose_softmax(node: fx.Node) -> None:
+    x, dim, *_ = arguments(node).values()
+    spec = spec_of(x)
+    if not are_floats(x, node) or spec_of(node).dtype != spec.dtype or not spec.ndim:
+        return
+    if dim % spec.ndim == spec.ndim - 1 and spec.shape[-1] >= MIN_WIDTH:
+        ending, chain = follow(node, node, [])
+        add_result(Inserter(node)(softmax, x, SOFTMAXES.index(node.target), ending, spec=()), chain)
 
 
 def choose(node: fx.Node) -> None:

@@ -11,7 +11,7 @@ from torch import fx
 
 from torch2xla.converters import Context
 from torch2xla.graph.editing import Inserter
-from torch2xla.graph.ops import arguments, quantized_linear
+from torch2xla.graph.ops import arguments, quantized_linear, view_root
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.kernels.calls import Call, Extent, kernel
 from torch2xla.kernels.endings import Ending, Kind, Shape, Step, follow, step_with
@@ -23,6 +23,7 @@ from torch2xla.kernels.nodes import (
     bring_before,
     extents_of,
     is_call,
+    item,
     unfilled,
 )
 
@@ -71,7 +72,12 @@ class Operand(NamedTuple):
 
 @kernel
 def matrix_product(
-    ctx: Context, left: Operand, depth: int, arithmetic: Arithmetic, *parts: tuple[Operand, Ending]
+    ctx: Context,
+    left: Operand,
+    depth: int,
+    arithmetic: Arithmetic,
+    *parts: tuple[Operand, Ending],
+    after: Array | None = None,
 ) -> list[Array]:
     call = Call("matrix_product")
     left.add_to(call, arithmetic, depth)
@@ -79,6 +85,7 @@ def matrix_product(
     for right, ending in parts:
         right.add_to(call, arithmetic, depth)
         ending.add_to(call, None if left.is_transposed else left.extent)
+    call.wait_for(after)
     return [ending.result(y) for (_, ending), y in zip(parts, call.run(), strict=True)]
 
 
@@ -127,7 +134,8 @@ def choose(node: fx.Node, features: Features, previous: fx.Node | None) -> fx.No
         previous.args = (*previous.args, (right, ending))
     else:
         ending, chain = follow(node, node, first)
-        previous = Inserter(node)(matrix_product, *shared, (right, ending), spec=())
+        order = {"after": item(previous, 0)} if previous and _follows(previous, left, right) else {}
+        previous = Inserter(node)(matrix_product, *shared, (right, ending), spec=(), **order)
     add_result(previous, chain)
     return previous
 
@@ -200,6 +208,13 @@ def _arithmetic(
         if is_bfloat16 and has_squares and is_many
         else Arithmetic.FLOATS
     )
+
+
+def _follows(call: fx.Node, left: Operand, right: Operand) -> bool:
+    """Whether these make a weight's gradient, and the call made the input's from the same one."""
+    earlier: Any = call.args[0]
+    sources = [view_root(unfilled(x.value, range(3))[0]) for x in (earlier, left, right)]
+    return left.is_transposed and right.is_transposed and sources[0] in sources[1:]
 
 
 def _may_join(call: fx.Node, shared: tuple[Any, ...], right: Operand) -> bool:

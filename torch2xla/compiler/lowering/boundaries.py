@@ -46,6 +46,7 @@ _NAMES = {
     Kind.KERNEL: """
         _convolution addmm bmm convolution convolution_backward max_pool2d_with_indices mm
         quantized_linear sort topk convolve matrix_product nibble_product normalization
+        read_rows softmax write_slices
     """,
     Kind.TEST: "eq ge gt isinf isnan le lt ne",
 }

@@ -30,7 +30,7 @@ APART void multiply_lines(const float* first, Index apart, Block block) {
   const float* starts[kWidestHead];
   for (Index i = 0; i < block.lines; i++) starts[i] = first + i * apart;
   block.starts = starts;
-  Upcoming nothing = {uintptr_t(first), 0};
+  Upcoming nothing = {first};
   for (Index left = block.vectors; left > 0; left -= kWidest) {
     block.vectors = least(left, kWidest);
     multiply_floats(block, nothing);
@@ -242,8 +242,7 @@ class AttentionForward : Attention {
         block = lane_numbers() < int(count) ? block : spread(-kInfinity);
         save(scores + j, block), tops = larger(block, tops);
       }
-      float peak = -kInfinity;
-      for (int i = 0; i < kLanes; i++) peak = tops[i] > peak ? tops[i] : peak;
+      const float peak = greatest(tops);
       for (Index j = 0; j < end; j += kLanes) {
         Floats weights = exponential(load(scores + j) - (peak == -kInfinity ? 0 : peak));
         save(scores + j, weights), added += weights;

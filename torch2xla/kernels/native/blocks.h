@@ -12,15 +12,17 @@ constexpr Index kWidest = kRegisters == 32 ? 4 : 3, kPanel = kWidest * kLanes;
 // Memory that is needed soon. Asking for a little at a time lets it arrive behind the arithmetic.
 struct Upcoming {
   // The next lines. Each step of a block moves on by so many bytes.
-  uintptr_t address = 0;
-  Index step = 0;
+  const void* start = nullptr;
+  Index offset = 0, step = 0;
+  // Blocks that are bound by memory take the lines in kStreams parts, which lie this far apart.
+  Index apart = 0;
   // The rows that the ending will touch, each of so many bytes.
   const char* const* rows = nullptr;
   Index row_count = 0, row_bytes = 0;
 
   INLINE void ask_for_rows(Index count) {
     for (count = least(count, row_count), row_count -= count; count > 0; count--, rows++)
-      for (Index i = 0; i < row_bytes; i += kCacheLine) __builtin_prefetch(*rows + i, 0, 2);
+      for (Index i = 0; i < row_bytes; i += kCacheLine) ask_for(*rows, i);
   }
 };
 
@@ -52,9 +54,9 @@ APART void multiply_tile(const Block& block, Index first, Upcoming& upcoming) {
   }
   const float *panel = block.panel, *lines[kLines];
   const Index count = block.lines - first, step = block.step, pitch = block.panel_pitch;
-  uintptr_t address = upcoming.address, address_step = upcoming.step;
+  const void* next = upcoming.start;
+  Index offset = upcoming.offset, forward = upcoming.step, apart = upcoming.apart;
   auto add_terms = [&](Index k) __attribute__((always_inline)) {
-    __builtin_prefetch((const void*)(address += address_step), 0, 2);
     Floats lanes[kVectors];
     UNROLLED for (int v = 0; v < kVectors; v++) lanes[v] = load(panel + v * kLanes);
     panel += pitch;
@@ -69,13 +71,15 @@ APART void multiply_tile(const Block& block, Index first, Upcoming& upcoming) {
     UNROLLED for (int i = 0; i < kLines; i++) lines[i] = starts[least(i, count - 1)];
     Index left = block.length;
     // A narrow tile has few products for each address, so those must be cheap to form.
-    for (; kVectors == 1 && step == 1 && left >= 8; left -= 8) {
-      UNROLLED for (int k = 0; k < 8; k++) add_terms(k);
-      UNROLLED for (int i = 0; i < kLines; i++) asm("" : "+r"(lines[i] += 8));
+    for (; kVectors == 1 && step == 1 && left >= kStreams; left -= kStreams) {
+      UNROLLED for (int k = 0; k < kStreams; k++) ask_for(next, offset + k * apart), add_terms(k);
+      offset += forward;
+      UNROLLED for (int i = 0; i < kLines; i++) asm("" : "+r"(lines[i] += kStreams));
     }
-    for (Index k = 0, end = left * step; k < end; k += step) add_terms(k);
+    for (Index k = 0, end = left * step; k < end; k += step, offset += forward)
+      ask_for(next, offset), add_terms(k);
   }
-  upcoming.address = address;
+  upcoming.offset = offset;
   const Index sums_pitch = block.sums_pitch;
   const bool adds = block.adds;
   float* to = block.sums + first * sums_pitch;

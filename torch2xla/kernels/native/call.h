@@ -42,7 +42,7 @@ struct Input {
 // A dimension that may be padded, as a list of factors that each have their real entries first.
 // Kernels count the real entries alone.
 struct Extent {
-  static constexpr Index kMostFactors = 6;
+  static constexpr Index kMostFactors = 16;
   Index factors = 1, padded[kMostFactors], real[kMostFactors], count = 1;
 
   explicit Extent(Index size) : count(size) { padded[0] = real[0] = size; }

@@ -8,46 +8,44 @@
 constexpr Index kFewRows = 4;
 
 // How far ahead of its reads a loop asks for memory.
-constexpr Index kBytesAhead = 4096;
+constexpr Index kBytesAhead = 512;
 
 // For a weight with a row for each output, whose length is a whole number of vectors.
 template <Type kType, bool kHasGroups = false>
 APART void dot_rows(const float* x, const Matrix& weight, Index first, Index count, float* sums) {
-  constexpr Index kAtOnce = 4, kBytes = bytes_of(kType);
+  constexpr Index kBytes = bytes_of(kType);
   const Index depth = weight.columns, group = kHasGroups ? weight.groups.size : depth;
   const Groups groups = weight.groups;
-  for (Index n = 0; n < count; n += kAtOnce) {
-    Floats parts[kAtOnce] = {};
-    const char* rows[kAtOnce];
-    UNROLLED for (int i = 0; i < kAtOnce; i++) {
-      rows[i] = weight.address((first + least(n + i, count - 1)) * depth);
-    }
-    uintptr_t ahead = uintptr_t(rows[0]) + most(kBytesAhead, kAtOnce * depth * kBytes);
+  for (Index n = 0, each = parts(count, kStreams); n < each; n++) {
+    Floats parts[kStreams] = {};
+    const char* rows[kStreams];
+    auto row_of = [&](int stream) { return least(n + stream * each, count - 1); };
+    UNROLLED for (int i = 0; i < kStreams; i++) rows[i] = weight.address((first + row_of(i)) * depth);
     for (Index k = 0, g = 0, per_row = depth / group; k < depth; g++) {
-      float zeros[kAtOnce] = {}, scales[kAtOnce] = {};
-      UNROLLED for (int i = 0; kHasGroups && i < kAtOnce; i++) {
-        Index at = (first + least(n + i, count - 1)) * per_row + g;
+      float zeros[kStreams] = {}, scales[kStreams] = {};
+      for (int i = 0; kHasGroups && i < kStreams; i++) {
+        Index at = (first + row_of(i)) * per_row + g;
         zeros[i] = groups.zero(at), scales[i] = groups.scales.one(at);
       }
-      for (Index end = k + group; k < end; k += kLanes, ahead += kAtOnce * kLanes * kBytes) {
-        UNROLLED for (int line = 0; line < kAtOnce * kLanes * kBytes; line += kCacheLine) {
-          __builtin_prefetch((const void*)(ahead + line), 0, 2);
+      for (Index end = k + group; k < end; k += kLanes) {
+        if (k * kBytes % kCacheLine == 0) {
+          UNROLLED for (int i = 0; i < kStreams; i++) ask_for(rows[i], k * kBytes + kBytesAhead);
         }
-        UNROLLED for (int i = 0; i < kAtOnce; i++) {
+        UNROLLED for (int i = 0; i < kStreams; i++) {
           Floats entries = load_as<kType>(rows[i] + k * kBytes);
           if (kHasGroups) entries = groups.value(entries, zeros[i], scales[i]);
           parts[i] = multiply_add(entries, load(x + k), parts[i]);
         }
       }
     }
-    UNROLLED for (int i = 0; i < kAtOnce; i++) sums[n + i] = total(parts[i]);
+    UNROLLED for (int i = 0; i < kStreams; i++) sums[row_of(i)] = total(parts[i]);
   }
 }
 
-// For a weight with a row for each input, `kAtOnce` of which are added up at a time.
+// For a weight with a row for each input.
 template <Type kType>
 APART void add_rows(const float* x, const Matrix& weight, Index first, Index count, float* sums) {
-  constexpr Index kAtOnce = 8, kBytes = bytes_of(kType);
+  constexpr Index kAtOnce = kStreams, kBytes = bytes_of(kType);
   const Index apart = weight.stride * kBytes;
   memset(sums, 0, 4 * count);
   for (Index k = 0; k < weight.rows; k += kAtOnce) {
@@ -55,7 +53,7 @@ APART void add_rows(const float* x, const Matrix& weight, Index first, Index cou
     for (Index n = 0; n < count; n += kLanes, rows += kLanes * kBytes) {
       Floats sum = {};
       UNROLLED for (int i = 0; i < kAtOnce; i++) {
-        __builtin_prefetch((const void*)(uintptr_t(rows) + (kAtOnce + i) * apart), 0, 2);
+        ask_for(rows, (kAtOnce + i) * apart);
         sum = multiply_add(load_as<kType>(rows + i * apart), spread(x[k + i]), sum);
       }
       save(sums + n, load(sums + n) + sum);
@@ -69,7 +67,7 @@ APART void add_nibbles(const float* x, const Nibbles& weight, Index first, Index
     for (Index k = 0; k < weight.rows;) {
       Nibbles::Reader reader(weight, k, first + n);
       for (Index end = k + weight.group; k < end; k++) {
-        __builtin_prefetch((const void*)(uintptr_t(reader.bytes) + 2 * k * kLanes + kBytesAhead), 0, 2);
+        ask_for(reader.bytes, 2 * k * kLanes + kStreams * kBytesAhead);
         UNROLLED for (int v = 0; v < 4; v++) {
           parts[v] = multiply_add(reader.at(k, v), spread(x[k]), parts[v]);
         }
@@ -88,7 +86,7 @@ inline RowByWeight loop_for(const Matrix& weight, bool is_transposed) {
   constexpr RowByWeight kAdds[] = {add_rows<Type::kFloat32>, add_rows<Type::kBfloat16>,
                                    add_rows<Type::kFloat16>, nullptr};
   if (weight.columns % kLanes || weight.extent.factors > 1) return nullptr;
-  if (is_transposed) return weight.rows % 8 ? nullptr : kAdds[int(weight.entries.type)];
+  if (is_transposed) return weight.rows % kStreams ? nullptr : kAdds[int(weight.entries.type)];
   return weight.groups.size ? dot_rows<Type::kInt8, true> : kDots[int(weight.entries.type)];
 }
 

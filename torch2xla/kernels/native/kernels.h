@@ -4,12 +4,14 @@
 #include "attention_backward.h"
 #include "convolution.h"
 #include "depthwise.h"
+#include "moves.h"
 #include "normalization.h"
+#include "sums.h"
 
 // In the order of NAMES in library.py. A call's first number picks one.
 constexpr void (*kKernels[])(Call&) = {
     matrix_product, nibble_product, convolution,        convolution_gradient, depthwise,
-    depthwise_gradient, attention,  attention_backward, normalization};
+    depthwise_gradient, attention,  attention_backward, normalization, softmax, column_sums, transposition, slices};
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 

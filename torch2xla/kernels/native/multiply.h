@@ -129,14 +129,15 @@ class Multiplier {
       const Operand& lines = lines_[next.part];
       if (!lines.is_transposed) range = lines.source->range(next.batch, next.line, next.lines);
     }
-    if (!range.first) return {uintptr_t(this), 0};
+    if (!range.first) return {this};
     Index tiles = 0;
     for (Index lane = 0; lane < job.lanes; lane += kPanel) {
       Index vectors = width_at(job, lane) / kLanes;
       tiles += has_squares_ ? parts(vectors, 2) : parts(job.lines, lines_per_tile(vectors));
     }
     Index step = parts(range.second, tiles * depth_);
-    return {uintptr_t(range.first), has_squares_ ? step : least(step, kCacheLine)};
+    Index apart = has_squares_ || job.lanes <= kLanes ? range.second / kStreams : 0;
+    return {range.first, 0, has_squares_ ? step : least(step, kCacheLine), apart};
   }
 
   // Adds the terms from `k` on, and says how many it took. After the last, it ends the job.

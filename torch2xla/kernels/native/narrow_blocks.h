@@ -94,7 +94,7 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
   }
   const Index apart = 4 * (block.starts[1] - block.starts[0]), pitch = block.panel_pitch;
   const Index sums_apart = 4 * block.sums_pitch, length = block.length;
-  uintptr_t address = upcoming.address, step = upcoming.step;
+  Index offset = upcoming.offset;
   const Index rows_each = parts(upcoming.row_count, parts(length, 16));
   asm volatile("" ::: "memory");  // GCC does not know that these instructions touch memory
   for (Index i = 0; i < block.lines; i += 32) {
@@ -117,8 +117,8 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
       const float *first = block.starts[i], *second = block.starts[i + down];
       const float* panel = block.panel + 16 * v;
       for (Index k = 0; k < length; k += 16, panel += 16 * pitch) {
-        for (uintptr_t end = address + 16 * step; address < end; address += kCacheLine)
-          __builtin_prefetch((const void*)address, 0, 2);
+        for (upcoming.offset += 16 * upcoming.step / kStreams; offset < upcoming.offset; offset += kCacheLine)
+          for (Index s = 0; s < kStreams; s++) ask_for(upcoming.start, offset + s * upcoming.apart);
         upcoming.ask_for_rows(rows_each);
         _tile_loadd(4, first + k, apart);
         _tile_stream_loadd(6, panel, 4 * pitch);
@@ -136,7 +136,6 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
     }
   }
   asm volatile("" ::: "memory");
-  upcoming.address = address;
 #undef ADD_PRODUCT
 }
 #else

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm, over the rows of a matrix. The weight and bias are steps of the Ending.
+// Layer norm, RMS norm and softmax, over the rows of a matrix.
 #pragma once
 
 #include "ending.h"
@@ -16,35 +16,65 @@ INLINE float sum_over(const float* row, Index width, Term term) {
   return total(sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
-// Gives the normalised rows, their means, and their inverse deviations.
+// Calls `convert(row, place, to)` for each row, and gives what it leaves at `to` to the Ending.
+template <class Convert>
+void by_rows(const Pool& pool, const Matrix& x, const Ending& ending, Convert convert) {
+  const Index width = x.columns, pitch = round_up(width, kLanes);
+  const Index strip = most(1, least(kMostRows, 6144 / pitch));
+  parallel(pool, pool.threads_for(16. * x.rows * width), parts(x.rows, strip), [&](Jobs& jobs) {
+    float* converted;
+    Scratch::divide({{&converted, strip * pitch}});
+    for (; jobs.current >= 0; jobs.next()) {
+      Index first = jobs.current * strip, count = least(strip, x.rows - first), places[kMostRows];
+      const float* rows[kMostRows];
+      x.locate(0, first, count, 0, width, rows, converted);
+      x.extent.place(first, count, places);
+      for (Index i = 0; i < count; i++) convert(rows[i], places[i], converted + i * pitch);
+      ending.finish({converted, pitch, first, count, 0, width});
+    }
+  });
+}
+
+// Also gives the rows' means and inverse deviations. The weight and bias are steps of the Ending.
 inline void normalization(Call& call) {
   const Matrix x(call);
   const bool is_centred = call.number();
   const float epsilon = call.real();
   const Ending ending(call);
   float *means = (float*)call.output(), *scales = (float*)call.output();
-  const Index width = x.columns, pitch = round_up(width, kLanes);
-  const Index strip = most(1, least(kMostRows, 6144 / pitch));
-  Index threads = call.pool.threads_for(16. * x.rows * width);
-  parallel(call.pool, threads, parts(x.rows, strip), [&](Jobs& jobs) {
-    float* normal;
-    Scratch::divide({{&normal, strip * pitch}});
-    for (; jobs.current >= 0; jobs.next()) {
-      Index first = jobs.current * strip, count = least(strip, x.rows - first), places[kMostRows];
-      const float* rows[kMostRows];
-      x.locate(0, first, count, 0, width, rows, normal);
-      x.extent.place(first, count, places);
-      for (Index i = 0; i < count; i++) {
-        const float* row = rows[i];
-        // Two passes, since the mean square less the squared mean cancels badly.
-        float mean = is_centred ? sum_over(row, width, [](Floats x) { return x; }) / width : 0;
-        float squares = sum_over(row, width, [&](Floats x) { return (x - mean) * (x - mean); });
-        float scale = 1 / __builtin_sqrtf(squares / width + epsilon);
-        for (Index j = 0; j < width; j += kLanes)
-          save(normal + i * pitch + j, (load(row + j, width - j) - mean) * scale);
-        means[places[i]] = mean, scales[places[i]] = scale;
-      }
-      ending.finish({normal, pitch, first, count, 0, width});
+  by_rows(call.pool, x, ending, [=, width = x.columns](const float* row, Index place, float* to) {
+    // Two passes, since the mean square less the squared mean cancels badly.
+    float mean = is_centred ? sum_over(row, width, [](Floats x) { return x; }) / width : 0;
+    float squares = sum_over(row, width, [&](Floats x) { return (x - mean) * (x - mean); });
+    float scale = 1 / __builtin_sqrtf(squares / width + epsilon);
+    for (Index j = 0; j < width; j += kLanes) save(to + j, (load(row + j, width - j) - mean) * scale);
+    means[place] = mean, scales[place] = scale;
+  });
+}
+
+// In the order of SOFTMAXES in normalization.py. The safe one gives zeros for a row of -inf.
+enum class Softmax { kPlain, kSafe, kLogarithm };
+
+inline void softmax(Call& call) {
+  const Matrix x(call);
+  const Softmax kind = Softmax(call.number());
+  const Ending ending(call);
+  by_rows(call.pool, x, ending, [=, width = x.columns](const float* row, Index, float* to) {
+    Floats tops = spread(-kInfinity);
+    for (Index j = 0; j < width; j += kLanes) {
+      Floats entries = lane_numbers() < int(least(kLanes, width - j)) ? load(row + j, width - j) : spread(-kInfinity);
+      save(to + j, entries), tops = larger(entries, tops);
     }
+    float peak = greatest(tops);
+    if (kind == Softmax::kSafe && peak == -kInfinity) peak = 0;
+    Floats sums = {};
+    for (Index j = 0; j < width; j += kLanes) {
+      Floats shifted = load(to + j) - peak, weights = exponential(shifted);
+      save(to + j, kind == Softmax::kLogarithm ? shifted : weights), sums += weights;
+    }
+    float sum = total(sums), share = sum == 0 ? 0 : 1 / sum;
+    float log = kind == Softmax::kLogarithm ? __builtin_logf(sum) : 0;
+    for (Index j = 0; j < width; j += kLanes)
+      save(to + j, kind == Softmax::kLogarithm ? load(to + j) - log : load(to + j) * share);
   });
 }

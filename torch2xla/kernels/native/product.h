@@ -39,7 +39,7 @@ inline void matrix_product(Call& call) {
   if (has_few_rows(product) && has_loops) {
     // A strip of a weight with a row for each input should be wide, to read memory in long runs.
     Index share = parts(outputs, call.pool.threads * parts(outputs, call.pool.threads * 2048));
-    Index strip = right.is_transposed ? round_up(share, 64) : 32;
+    Index strip = right.is_transposed ? round_up(share, 64) : 96;
     return multiply_few(product, call.pool, strip, [&](auto x, Index part, auto... rest) {
       loops[part](x, *weights[part], rest...);
     });

@@ -120,9 +120,17 @@ APART void copy_rows(const Source& source, Region at, float* to, Index pitch) {
     for (Index column = 0, length; column < at.columns; column += length) {
       length = source.run_from(at.column + column, at.column + at.columns, kLongestRun);
       source.locate(at.batch, at.row + row, count, at.column + column, length, starts, spare);
-      for (Index i = 0; i < count; i++)
-        for (Index j = 0; j < length; j += kLanes)
-          save(to + (row + i) * pitch + column + j, load(starts[i] + j, length - j), length - j);
+      const Index whole = length / kLanes * kLanes, left = length - whole;
+      for (Index i = 0; i < count; i++) {
+        const float* from = starts[i];
+        float* own = to + (row + i) * pitch + column;
+        for (Index j = 0; j < whole; j += kLanes) {
+          // The columns to the right of a strip are the next to be copied.
+          ask_for(from + j, 4 * at.columns);
+          save(own + j, load(from + j));
+        }
+        if (left) save(own + whole, load(from + whole, left), left);
+      }
     }
   }
 }

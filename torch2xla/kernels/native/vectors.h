@@ -59,6 +59,14 @@ INLINE T read(const void* from) {
   return value;
 }
 
+// A core reads memory a third faster from this many places at once than from one.
+constexpr Index kStreams = 8;
+
+// Starts to fetch memory, which may lie past the end of the array.
+INLINE void ask_for(const void* start, Index offset) {
+  __builtin_prefetch((const void*)(uintptr_t(start) + offset), 0, 2);
+}
+
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void save(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 INLINE Floats spread(float x) { return x - Floats{}; }
@@ -214,6 +222,13 @@ INLINE float total(Floats x) {
   } else {
     return total<kStep / 2>(x + shuffle(x, x, [](int i) { return i ^ kStep; }));
   }
+}
+
+// Of the lanes, none of which may be NaN.
+INLINE float greatest(Floats x) {
+  float found = x[0];
+  UNROLLED for (int i = 1; i < kLanes; i++) found = x[i] > found ? x[i] : found;
+  return found;
 }
 
 // Of a square of kLanes vectors. Each stage swaps the blocks that lie off the diagonal.

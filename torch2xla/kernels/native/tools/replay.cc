@@ -2,7 +2,7 @@
 // another processor. Each buffer gets exactly its size, and the outputs start out as NaN.
 //
 // It reads counts and sizes as int64: the threads, the numbers, the inputs with their bytes, and the
-// outputs' sizes. It writes the outputs' bytes. Given no threads, it writes the features.
+// outputs' sizes, each with whether it starts out as the last input. It writes the outputs' bytes. Given no threads, it writes the features.
 #include <stdio.h>
 
 #include <thread>
@@ -31,6 +31,7 @@ int main() {
   for (char*& output : outputs) {
     sizes.push_back(next());
     memset(output = (char*)malloc(sizes.back()), 0xff, sizes.back());
+    if (next()) memcpy(output, inputs.back(), sizes.back());
   }
   std::vector<std::thread> threads;
   auto schedule = [](void* threads, void (*task)(void*), void* data) {
