@@ -108,7 +108,7 @@ def _cost_table(results: Results) -> str:
             own[name] = (own[name] - times["xla-half"]["ms"]) / (NEW_TOKENS // 2)
             subject = "a token"
         plain, _, precision = name.rpartition("-")
-        if precision in ("bf16", "int8") and plain in own:
+        if precision in ("bf16", "int8", "int4") and plain in own:
             costs.append((f"{name}: {subject}, over a float32 one (ms)", own[name], own[plain]))
         elif "read-weights" in times:
             title = f"{name}: a token, over reading the weights (ms)"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Workload:
     load_model: Callable[[], torch.nn.Module] | None = None
     dtype: torch.dtype = torch.float32
     optimizer: tuple[type, dict[str, Any]] = field(default=(torch.optim.AdamW, {"lr": 1e-4}))
-    # The name of a torchao config, for the linear layers.
+    # The name of a torchao config, or "int4", for the linear layers.
     quantization: str | None = None
 
     def build(
@@ -61,14 +62,21 @@ class Workload:
                 model = self.make_model().to(self.dtype)
             _calibrate_batch_norms(model, inputs)
         if self.quantization:
-            from torchao import quantization
-
-            settings = getattr(quantization, self.quantization)(set_inductor_config=False)
-            quantization.quantize_(model, settings)
+            _quantize(model, self.quantization)
         return model.train(self.kind == "train"), inputs
 
     def _placed(self, x: torch.Tensor, device: str) -> torch.Tensor:
         return x.to(device, self.dtype if x.is_floating_point() else None)
+
+
+def _quantize(model: torch.nn.Module, name: str) -> None:
+    from torchao import quantization
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+
+    # torchao's one form that packs two weights to a byte on the CPU.
+    int4 = partial(PrototypeInt4WeightOnlyConfig, group_size=64)
+    config = int4 if name == "int4" else getattr(quantization, name)
+    quantization.quantize_(model, config(set_inductor_config=False))
 
 
 def _calibrate_batch_norms(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> None:
@@ -198,6 +206,7 @@ WORKLOADS = _by_name(
     _smollm2("smollm2-generate"),
     _smollm2("smollm2-generate-bf16", dtype=torch.bfloat16),
     _smollm2("smollm2-generate-int8", quantization="Int8WeightOnlyConfig"),
+    _smollm2("smollm2-generate-int4", quantization="int4"),
     Workload(
         "gpt-train",
         "train",

@@ -134,14 +134,15 @@ class Builder:
             lambda: compile_function(function, self._with_kernels(job), key, lines)
         )
 
-    def _wants_kernels(self, job: Job) -> bool:
-        return self.options.kernels and job.target.is_one_cpu and may_use_kernels(self.outline.ops)
+    def wants_kernels(self, target: Target) -> bool:
+        is_allowed = self.options.kernels and target.is_one_cpu and not library.is_given_up()
+        return is_allowed and may_use_kernels(self.outline.ops)
 
     def _awaits_library(self, job: Job) -> bool:
-        return self._wants_kernels(job) and library.is_building(self.options)
+        return self.wants_kernels(job.target) and library.is_building(self.options)
 
     def _with_kernels(self, job: Job) -> Job:
-        if job.target.kernels or not self._wants_kernels(job):
+        if job.target.kernels or not self.wants_kernels(job.target):
             return job
         return replace(job, target=replace(job.target, kernels=library.features(self.options)))
 

@@ -21,6 +21,7 @@ from torch2xla.options import Options
 REMEDY = "Install g++ or clang++, or name another C++17 compiler in the environment variable CXX."
 
 _lock = threading.Lock()
+_given_up = threading.Event()
 _code: Future[bytes] | None = None
 
 
@@ -77,14 +78,15 @@ def features(options: Options) -> Features | None:
     try:
         return load(options)
     except (OSError, ValueError) as error:
-        _warn(str(error))
+        if not _given_up.is_set():
+            _given_up.set()
+            cause = (
+                f"torch2xla could not build its CPU kernels, and uses XLA's slower ones: {error}."
+            )
+            remedy = f"{REMEDY} Pass kernels=False to do without them."
+            warnings.warn(f"{cause}\n{remedy}", FallbackWarning, stacklevel=1)
         return None
 
 
-@cache
-def _warn(cause: str) -> None:
-    message = (
-        f"torch2xla could not build its CPU kernels, and uses XLA's slower ones: {cause}.\n"
-        f"{REMEDY} Pass kernels=False to do without them."
-    )
-    warnings.warn(message, FallbackWarning, stacklevel=1)
+def is_given_up() -> bool:
+    return _given_up.is_set()

@@ -15,7 +15,8 @@ inline bool suits_packing_left(double rows, double columns, double depth) {
 
 inline bool has_few_rows(const Product& product) {
   bool is_plain = product.arithmetic == Arithmetic::kFloats && !product.left.is_transposed;
-  return is_plain && product.batch == 1 && product.left.size() <= kFewRows;
+  Index few = product.right[0].is_transposed ? kFewRows : kFewDots;
+  return is_plain && product.batch == 1 && product.left.size() <= few;
 }
 
 inline void matrix_product(Call& call) {
@@ -26,7 +27,7 @@ inline void matrix_product(Call& call) {
   product.count = call.number();
   std::optional<Matrix> weights[kMostParts];
   std::optional<Ending> endings[kMostParts];
-  RowByWeight loops[kMostParts];
+  RowsByWeight loops[kMostParts];
   bool has_loops = true;
   Index outputs = 0;
   for (Index i = 0; i < product.count; i++) {
@@ -40,8 +41,8 @@ inline void matrix_product(Call& call) {
     // A strip of a weight with a row for each input should be wide, to read memory in long runs.
     Index share = parts(outputs, call.pool.threads * parts(outputs, call.pool.threads * 2048));
     Index strip = right.is_transposed ? round_up(share, 64) : 96;
-    return multiply_few(product, call.pool, strip, [&](auto x, Index part, auto... rest) {
-      loops[part](x, *weights[part], rest...);
+    return multiply_few(product, call.pool, strip, [&](const FewRows& few, Index part) {
+      loops[part](few, *weights[part]);
     });
   }
   if (product.arithmetic == Arithmetic::kFloats && product.count == 1) {
@@ -58,5 +59,5 @@ inline void nibble_product(Call& call) {
   Product product{{&left, false}, false, 1, {{&weight, true}}, {&ending}};
   if (!has_few_rows(product)) return multiply(product, call.pool);
   multiply_few(product, call.pool, Nibbles::kBlock,
-               [&](auto x, Index, auto... rest) { add_nibbles(x, weight, rest...); });
+               [&](const FewRows& few, Index) { add_nibbles(few, weight); });
 }

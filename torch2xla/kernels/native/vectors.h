@@ -215,13 +215,28 @@ INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
   return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>());
 }
 
-template <int kStep = kLanes / 2>
-INLINE float total(Floats x) {
-  if constexpr (kStep == 0) {
-    return x[0];
+// Adds up the lanes whose numbers leave the same remainder by `kKept`.
+template <int kKept, int kStep = kLanes / 2>
+INLINE Floats folded(Floats x) {
+  if constexpr (kStep < kKept) {
+    return x;
   } else {
-    return total<kStep / 2>(x + shuffle(x, x, [](int i) { return i ^ kStep; }));
+    return folded<kKept, kStep / 2>(x + shuffle(x, x, [](int i) { return i ^ kStep; }));
   }
+}
+
+INLINE float total(Floats x) { return folded<1>(x)[0]; }
+
+// Adds the lanes that are `kStep` apart: a's where a lane's number lacks that bit, and else b's.
+template <int kStep>
+INLINE Floats paired(Floats a, Floats b) {
+  return shuffle(a, b, [](int i) { return i & kStep ? int(kLanes) + i : i; }) +
+         shuffle(a, b, [](int i) { return (i & kStep ? int(kLanes) + i : i) ^ kStep; });
+}
+
+// The totals of four vectors, in the first four lanes.
+INLINE Floats totals(Floats a, Floats b, Floats c, Floats d) {
+  return folded<4>(paired<2>(paired<1>(a, b), paired<1>(c, d)));
 }
 
 // Of the lanes, none of which may be NaN.

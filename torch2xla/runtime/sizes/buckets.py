@@ -22,7 +22,8 @@ Bucket = tuple[int, ...]
 _SMALLEST = 8
 # How far past a rounded size to look for one that suits the graph's arithmetic.
 _SEARCHED = 64
-# Warming up takes two buckets to an octave if that makes no more programs than this, else one.
+# Warming up takes one bucket to an octave. Where no kernel skips the padding it takes two, if that
+# makes no more programs than this.
 FEW_PROGRAMS = 12
 
 
@@ -36,6 +37,8 @@ class _Point:
 
     sizes: Sizes
     work: float
+    # The part of that work which does not grow with the bucket.
+    skipped: float
     is_valid: bool
     # Of true sizes: the buckets from coarse to fine, and which of those with programs cover it.
     ladder: list[Bucket] | None = None
@@ -51,11 +54,12 @@ class Buckets:
         given: Iterable[int] | None,
         multiples: Mapping[sympy.Symbol, int],
         is_cpu: bool,
+        has_kernels: bool = False,
     ) -> None:
         """`given` are the user's buckets. A mesh needs its batch to be one of `multiples`."""
         self.padded, self._symbols, self._work = padded, symbols, work
         self._given, self._multiples = sorted(map(int, given or ())), multiples
-        self._price = work.of_compiling(is_cpu)
+        self._price, self._has_kernels = work.of_compiling(is_cpu), has_kernels
         in_shapes = free_symbols([*padded.factors, *itertools.chain(*padded.claims)])
         self._exact = [i for i, s in enumerate(symbols) if s not in padded.symbols]
         self._rounded = [i for i, s in enumerate(symbols) if s in padded.symbols & in_shapes]
@@ -82,8 +86,8 @@ class Buckets:
         if not ladder or self._is_given(sizes):
             return next(iter(ladder), None)
         serving = self.cheapest(sizes, compiled) or ladder[0]
-        self._demand.begin_call(cost := self._padded_work(serving))
-        works: dict[Bucket | None, float] = {b: self._padded_work(b) for b in ladder}
+        self._demand.begin_call(cost := self._work_in(serving, sizes))
+        works: dict[Bucket | None, float] = {b: self._work_in(b, sizes) for b in ladder}
         if self._divides(sizes):
             works[None] = point.work
         due = [
@@ -111,7 +115,7 @@ class Buckets:
         """Buckets for all sizes between the least and the greatest seen, the largest first."""
         found = set()
         for _, (_, example) in self._extremes.items():
-            for round_up in (partial(rung, level=1), rung):
+            for round_up in (partial(rung, level=1), rung)[self._has_kernels :]:
                 axes = [self._steps(example, i, seen, round_up) for i in range(len(example))]
                 if math.prod(map(len, axes)) <= FEW_PROGRAMS:
                     break
@@ -151,11 +155,16 @@ class Buckets:
     def _padded_work(self, bucket: Bucket) -> float:
         return with_padding(self._point(bucket).work)
 
+    def _work_in(self, bucket: Bucket, sizes: Bucket) -> float:
+        wide = self._point(bucket)
+        return with_padding(wide.work - wide.skipped + self._point(sizes).skipped)
+
     def _point(self, sizes: Bucket) -> _Point:
         def make() -> _Point:
             at = Sizes(dict(zip(self._symbols, sizes, strict=True)))
             is_valid = self.padded.is_valid(at)
-            return _Point(at, self._work.at(at) if is_valid else 0, is_valid)
+            skipped = self._work.skipped_at(at) if is_valid and self._has_kernels else 0
+            return _Point(at, self._work.at(at) if is_valid else 0, skipped, is_valid)
 
         return self._points.obtain(sizes, make)
 

@@ -54,7 +54,9 @@ class Padding:
         self._ports: BoundedTable[tuple[Bucket, Bucket], Ports] = BoundedTable(_REMEMBERED_SIZES)
         given, is_cpu = builder.options.buckets, target.platform == "cpu"
         multiples = self._batch_multiples()
-        self.buckets = Buckets(padded, builder.symbols, work, given, multiples, is_cpu)
+        self.buckets = Buckets(
+            padded, builder.symbols, work, given, multiples, is_cpu, builder.wants_kernels(target)
+        )
 
     def _batch_multiples(self) -> dict[sympy.Symbol, int]:
         rules = self.builder.placement and self.builder.placement.rules

@@ -12,6 +12,7 @@ import jax
 import torch
 
 from torch2xla.backend import xla_jax
+from torch2xla.compiler.cache import library
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.targets import discovery
 from torch2xla.errors import Error, summary
@@ -39,7 +40,7 @@ def main() -> int:
     print("torch sees:", ", ".join(map(str, ["cpu", *gpus])))
     print("JAX sees:", ", ".join(str(d) for found in seen.values() for d in found) or "nothing")
 
-    problems = [*_setup_problems(bool(gpus), seen)]
+    problems = [*_setup_problems(bool(gpus), seen), *_kernel_problems()]
     runs: list[tuple[torch.device, Any]] = [(discovery.CPU, d) for ds in seen.values() for d in ds]
     runs += [(gpu, None) for gpu in gpus if seen["cuda"]]
     for home, device in runs:
@@ -100,6 +101,13 @@ def _setup_problems(torch_has_gpu: bool, seen: dict[str, list[jax.Device]]) -> I
         )
 
 
+def _kernel_problems() -> Iterator[Problem]:
+    try:
+        print(f"CPU kernels: built for vectors of {library.load(Options()).lanes} floats")
+    except (OSError, ValueError) as error:
+        yield f"The CPU kernels cannot be built, so models run slower: {error}.", library.REMEDY
+
+
 def _try_program(home: torch.device, device: jax.Device | None) -> str | None:
     """What went wrong in a forward and backward pass, if anything."""
 
@@ -112,6 +120,7 @@ def _try_program(home: torch.device, device: jax.Device | None) -> str | None:
         return (x @ x).tanh().sum()
 
     options: dict[str, Any] = {"device": device, "strict": True, "cache_dir": False}
+    options["kernels"] = False  # which have a check of their own
     try:
         torch.compiler.reset()
         compiled = torch.compile(program, backend=xla_jax, fullgraph=True, options=options)
