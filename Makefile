@@ -10,9 +10,10 @@ JOBS ?= 2
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install $(PINS)
 PYTEST = $(BIN)/python -m pytest
+NATIVE = torch2xla/kernels/native
 DEV = $(BIN)/pytest $(BIN)/torch2xla
 
-.PHONY: demo install test lint conformance fuzz models endurance test-slow bench \
+.PHONY: demo install test lint conformance fuzz models endurance test-slow test-kernels bench \
 	test-gpu-compile bench-gpu-compile check-gpu test-gpu bench-gpu gpu-setup cuda-plugin \
 	test-versions test-oldest test-newest
 
@@ -25,6 +26,9 @@ test: | $(DEV)
 lint: | $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)/*.h $(NATIVE)/*.cc $(NATIVE)/tools/*.cc
+	$(CXX) -std=c++17 -O2 -march=native -Wall -Wextra -Werror -Wno-maybe-uninitialized -c -o /dev/null \
+		-isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())') $(NATIVE)/xla.cc
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
@@ -40,8 +44,13 @@ models endurance: | $(DEV)
 
 # The other slow tests. Some download real weights.
 test-slow: | $(DEV)
-	$(PYTEST) -n $(JOBS) -m slow $(addprefix --ignore=tests/,models endurance conformance gpu gpu_compile) \
+	$(PYTEST) -n $(JOBS) -m slow $(addprefix --ignore=tests/,models endurance conformance kernels gpu gpu_compile) \
 		$(ARGS)
+
+# The kernels on many shapes, and in other builds. It needs Debian's clang, g++-aarch64-linux-gnu
+# and qemu-user, on x86-64.
+test-kernels: | $(DEV)
+	$(PYTEST) -n $(JOBS) -m "" tests/kernels $(ARGS)
 
 # XLA's real compiler for an H100, which needs no card.
 test-gpu-compile: cuda-plugin

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shlex
 
 # Read as JAX starts. Every CPU device but the first stands for one that torch cannot see.
 os.environ["XLA_FLAGS"] = (
@@ -23,6 +24,20 @@ def pytest_collection_finish():
     # pytest listens to a logger that does not propagate, and torch would then print each graph.
     logging.getLogger("torch.__trace").propagate = True
     gc.freeze()  # or each full collection spends most of a second on the libraries' objects
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_built_once(tmp_path_factory):
+    """Many tests start a process with an empty cache. Its compiler copies the first one's work."""
+    folder = tmp_path_factory.mktemp("compiler")
+    (folder / "once.sh").write_text(
+        f'''for output; do :; done; kept="$(dirname "$0")/kept.so"
+        [ -f "$kept" ] && exec cp "$kept" "$output"
+        {os.environ.get("CXX", "c++")} "$@" && cp "$output" "$kept.$$" && mv "$kept.$$" "$kept"'''
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", shlex.join(["sh", str(folder / "once.sh")]))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,7 @@ def size(r, low=1, high=150):
 
 
 def rows_of(r):
-    return r.choice([1, 2, 4, size(r), size(r), size(r, 150, 700)])
+    return r.choice([1, 2, size(r, 3, 28), size(r), size(r), size(r, 150, 700)])
 
 
 def normal(*shape, dtype=torch.float32, scale=1.0):
@@ -206,7 +206,59 @@ def normalization(r):
     return Case({"normalization"}, function, inputs, r.random() < 0.5)
 
 
+def softmax(r):
+    dtype, rows, width = r.choice(FLOATS), rows_of(r), size(r, 16, r.choice([200, 3000]))
+    op = r.choice([F.softmax, F.log_softmax, torch.ops.aten._safe_softmax])
+
+    def inputs(more):
+        return [normal(rows + more, width + more, dtype=dtype, scale=3)]
+
+    return Case({"softmax"}, lambda x: op(x, -1), inputs, r.random() < 0.5)
+
+
+def argmax(r):
+    dtype, rows, width = r.choice(FLOATS), size(r, 1, 9), size(r, 1024, 5000)
+
+    def inputs(more):
+        x = normal(rows + more, width, dtype=dtype).round()  # for ties
+        x[1:2, [700, 900]], x[2:3] = math.nan, -math.inf
+        return [x]
+
+    return Case({"argmax"}, lambda x: x.argmax(-1), inputs)
+
+
+def sums(r):
+    dtype, rows, width = r.choice(FLOATS), size(r, 520, 3000), size(r, 16, 600)
+
+    def function(x, images, weight, bias):
+        mean, variance = bias.detach().clone(), bias.detach().exp()
+        normal = F.batch_norm(F.conv2d(images, weight), mean, variance, bias, bias, training=True)
+        return x.sum([0, 1]), x[:, :512].norm(), normal
+
+    def inputs(more):
+        shapes = ((2, rows + more, width), (4, 5, 17 + more, 16), (width, 5, 1, 1), (width,))
+        return [normal(*shape, dtype=dtype, scale=0.3) for shape in shapes]
+
+    return Case({"column_sums"}, function, inputs, dtype == torch.float32)
+
+
+def tables(r):
+    rows, width, dim = size(r, 9), size(r), r.randrange(3)
+
+    def function(table, ids, cache, places, values):
+        return F.embedding(ids, table), cache.index_copy(dim, places, values)
+
+    def inputs(more):
+        shape = [9, 7, 8]
+        table, cache = (normal(*s, dtype=torch.bfloat16) for s in ((rows, width), shape))
+        places, shape[dim] = torch.randperm(shape[dim])[:3], 3
+        ids = torch.randint(rows, (2, 5 + more))
+        return table, ids, cache, places, normal(*shape, dtype=torch.bfloat16)
+
+    return Case({"slices"}, function, inputs)
+
+
 FAMILIES = (
     *(linear, batched, integer_weights, integer_rows, nibbles),
-    *(convolution, depthwise, attention, normalization),
+    *(convolution, depthwise, attention, normalization, softmax, argmax, sums, tables),
 )

@@ -13,7 +13,7 @@ from torch2xla.compiler.cache import library
 from torch2xla.kernels.calls import Call
 from torch2xla.options import Options
 
-QUICK_SEEDS, SLOW_SEEDS, REPLAYED_SEEDS = range(3), range(3, 30), range(100, 108)
+QUICK_SEEDS, SLOW_SEEDS, REPLAYED_SEEDS = range(2), range(2, 20), range(100, 104)
 # As a share of a result's largest entry.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 

@@ -56,6 +56,8 @@ def with_kernels(graph: fx.Graph, features: Features) -> fx.Graph:
             normalization.choose_written_out(node)
         elif is_call(node, *normalization.SOFTMAXES):
             normalization.choose_softmax(node)
+        elif is_call(node, aten.argmax.default):
+            normalization.choose_argmax(node)
         elif is_call(node, sums.BATCH_NORM, sums.BATCH_NORM_BACKWARD):
             sums.choose_batch_norm(node, has_convolutions)
         elif is_call(node, aten.sum.dim_IntList):

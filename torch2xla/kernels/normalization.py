@@ -1,4 +1,4 @@
-"""Layer norm, softmax, and RMS norm as one op or as models write it out."""
+"""Ops on each row: layer norm, softmax, argmax, and RMS norm, also as models write it out."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ OPS = (aten.native_layer_norm.default, aten._fused_rms_norm.default)
 # In the order of Softmax in normalization.h.
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
 # XLA does better on shorter rows, across which it can vectorise.
-MIN_WIDTH = 16
+MIN_WIDTH, MIN_ARGMAX_WIDTH = 16, 1024
 
 
 @kernel
@@ -52,6 +52,22 @@ def softmax(ctx: Context, x: Array, kind: int, ending: Ending) -> list[Array]:
     call.add(kind)
     ending.add_to(call)
     return [ending.result(*call.run())]
+
+
+@kernel
+def row_argmax(ctx: Context, x: Array) -> Array:
+    call = Call("argmax")
+    call.add_matrix(x.reshape(-1, x.shape[-1]))
+    call.add_output(ctx.out.shape, np.int64)
+    return call.run()[0]
+
+
+def choose_argmax(node: fx.Node) -> None:
+    """For a vocabulary's scores, at each token."""
+    x, dim, _ = arguments(node).values()
+    shape = spec_of(x).shape
+    if are_floats(x) and dim in (-1, len(shape) - 1) and math.prod(shape[-1:]) >= MIN_ARGMAX_WIDTH:
+        node.target, node.args, node.kwargs = row_argmax, (x,), {}
 
 
 def choose_softmax(node: fx.Node) -> None:

@@ -16,7 +16,10 @@ struct Heads {
 
   Heads() = default;
   APART explicit Heads(Call& call)
-      : entries(call), batch_stride(call.number()), head_stride(call.number()), stride(call.number()) {}
+      : entries(call),
+        batch_stride(call.number()),
+        head_stride(call.number()),
+        stride(call.number()) {}
 
   APART Matrix at(Index batch, Index head, Index rows, Index columns) const {
     Input own = entries;
@@ -107,12 +110,15 @@ struct Attention {
   // out[key][query], from a row for each of `count` keys and a packed panel.
   void across_features(const float* rows, Index count, const float* packed, Index lanes, float* out,
                        bool adds) const {
-    multiply_lines(rows, pitch, {0, count, 1, width, 1, packed, lanes / kLanes, lanes, out, lanes, adds});
+    multiply_lines(rows, pitch,
+                   {0, count, 1, width, 1, packed, lanes / kLanes, lanes, out, lanes, adds});
   }
 
   // out[feature][query] gains the rows, each weighted by weights[key][query].
-  void across_keys(const float* rows, Index count, const float* weights, Index lanes, float* out) const {
-    multiply_lines(rows, 1, {0, width, 1, count, pitch, weights, lanes / kLanes, lanes, out, lanes, true});
+  void across_keys(const float* rows, Index count, const float* weights, Index lanes,
+                   float* out) const {
+    multiply_lines(rows, 1,
+                   {0, width, 1, count, pitch, weights, lanes / kLanes, lanes, out, lanes, true});
   }
 
   APART void score(const Panel& panel, const float* packed, const float* all_keys, Index first,
@@ -136,13 +142,16 @@ struct Attention {
 // query that sees no key gets zeros, and a log-sum-exp of zero.
 class AttentionForward : Attention {
  public:
-  explicit AttentionForward(Call& call) : Attention(call), result_(call), logs_((float*)call.output()) {
+  explicit AttentionForward(Call& call)
+      : Attention(call), result_(call), logs_((float*)call.output()) {
     if (queries <= kFewQueries) {
       Index count = batch.count * heads * queries;
-      parallel(call.pool, call.pool.threads_for(8 * work()), count, [&](Jobs& jobs) { by_query(jobs); });
+      parallel(call.pool, call.pool.threads_for(8 * work()), count,
+               [&](Jobs& jobs) { by_query(jobs); });
     } else {
       Index count = batch.count * heads * parts(queries, kPanel);
-      parallel(call.pool, call.pool.threads_for(work()), count, [&](Jobs& jobs) { by_panel(jobs); });
+      parallel(call.pool, call.pool.threads_for(work()), count,
+               [&](Jobs& jobs) { by_panel(jobs); });
     }
   }
 
@@ -151,7 +160,8 @@ class AttentionForward : Attention {
 
   Panel panel_at(Index job, Index size) const {
     Index count = parts(queries, size), first = job % count * size;
-    return {batch.place(job / count / heads), job / count % heads, first, least(size, queries - first)};
+    return {batch.place(job / count / heads), job / count % heads, first,
+            least(size, queries - first)};
   }
 
   Tile tile_of(const Panel& panel, float* data, Index data_pitch) const {
@@ -175,7 +185,8 @@ class AttentionForward : Attention {
     for (Index held = -1; jobs.current >= 0; jobs.next()) {
       const Panel panel = panel_at(jobs.current, kPanel);
       const Index lanes = panel.lanes(), owner = jobs.current / parts(queries, kPanel) / group();
-      if (held != owner) is_finite = gather(panel.batch, panel.head / group(), all_keys, all_values);
+      if (held != owner)
+        is_finite = gather(panel.batch, panel.head / group(), all_keys, all_values);
       held = owner;
       pack(query, panel, scale, packed);
       memset(sums, 0, 4 * width * lanes);
@@ -193,7 +204,8 @@ class AttentionForward : Attention {
       }
       for (Index i = 0; i < lanes; i += kLanes) {
         Floats sum = totals[i / kLanes], share = sum == 0 ? Floats{} : 1 / sum;
-        for (Index d = 0; d < width; d++) save(sums + d * lanes + i, load(sums + d * lanes + i) * share);
+        for (Index d = 0; d < width; d++)
+          save(sums + d * lanes + i, load(sums + d * lanes + i) * share);
       }
       for (Index i = 0; i < panel.count; i++)
         note_log(panel, i, peaks[i / kLanes][i % kLanes], totals[i / kLanes][i % kLanes]);
@@ -231,14 +243,16 @@ class AttentionForward : Attention {
       const Matrix own_keys = key.at(panel.batch, key_head, keys, width);
       const Matrix own_values = value.at(panel.batch, key_head, keys, width);
       memset(x, 0, 4 * pitch), memset(sums, 0, 4 * pitch);
-      copy_rows(query.at(panel.batch, panel.head, queries, width), {0, panel.first, 1, 0, width}, x, 0);
+      copy_rows(query.at(panel.batch, panel.head, queries, width), {0, panel.first, 1, 0, width}, x,
+                0);
       Index start = panel.batch * mask.batch_stride + panel.head * mask.head_stride;
       Floats tops = spread(-kInfinity), added = {};
       for (Index j = 0; j < end; j += kLanes) {
         Index count = least(kLanes, end - j);
         own_keys.locate(0, j, count, 0, width, rows, spare);
         Floats block = dots(x, rows, count);
-        if (mask.entries.data) block += mask.entries.at(start + panel.first * mask.stride + j, count);
+        if (mask.entries.data)
+          block += mask.entries.at(start + panel.first * mask.stride + j, count);
         block = lane_numbers() < int(count) ? block : spread(-kInfinity);
         save(scores + j, block), tops = larger(block, tops);
       }

@@ -32,10 +32,17 @@ class AttentionBackward : Attention {
   void by_head(Jobs& jobs) const {
     Memory m;
     const Index whole = keys * pitch, block = kKeyBlock * kPanel, panel = pitch * kPanel;
-    Scratch::divide({{&m.keys, whole}, {&m.values, whole}, {&m.key_sums, whole},
-                     {&m.value_sums, whole}, {&m.weights, block}, {&m.slopes, block},
-                     {&m.packed, panel}, {&m.packed_gradient, panel}, {&m.query_sums, panel},
-                     {&m.rows, panel}, {&m.gradient_rows, panel}});
+    Scratch::divide({{&m.keys, whole},
+                     {&m.values, whole},
+                     {&m.key_sums, whole},
+                     {&m.value_sums, whole},
+                     {&m.weights, block},
+                     {&m.slopes, block},
+                     {&m.packed, panel},
+                     {&m.packed_gradient, panel},
+                     {&m.query_sums, panel},
+                     {&m.rows, panel},
+                     {&m.gradient_rows, panel}});
     for (; jobs.current >= 0; jobs.next()) {
       Index item = batch.place(jobs.current / key_heads), key_head = jobs.current % key_heads;
       bool is_finite = gather(item, key_head, m.keys, m.values);

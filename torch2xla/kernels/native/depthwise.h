@@ -16,10 +16,12 @@ INLINE void add_taps(const float* const* starts, Index taps, const float* weight
   for (Index tap = 0; tap < taps; tap++, starts += kDepthwisePixels) {
     Floats weight = load(weights + tap * kDepthwiseChannels + channel);
     UNROLLED for (int i = 0; i < kAtOnce; i++) {
-      parts[i] = multiply_add(load(starts[i] + channel, kIsWhole ? kLanes : count), weight, parts[i]);
+      parts[i] =
+          multiply_add(load(starts[i] + channel, kIsWhole ? kLanes : count), weight, parts[i]);
     }
   }
-  UNROLLED for (int i = 0; i < kAtOnce; i++) save(sums + i * kDepthwiseChannels + channel, parts[i]);
+  UNROLLED for (int i = 0; i < kAtOnce; i++)
+      save(sums + i * kDepthwiseChannels + channel, parts[i]);
 }
 
 // The Patches have one group. The weight has a row for each channel.
@@ -42,7 +44,8 @@ inline void depthwise(Call& call) {
       Index channels = least(kDepthwiseChannels, patches.channels - first);
       Index pixel = jobs.current % strips * kDepthwisePixels;
       Index pixels = least(kDepthwisePixels, patches.rows - pixel);
-      if (held != first) copy_columns(weight, {0, first, channels, 0, taps}, weights, kDepthwiseChannels);
+      if (held != first)
+        copy_columns(weight, {0, first, channels, 0, taps}, weights, kDepthwiseChannels);
       held = first;
       for (Index tap = 0; tap < taps; tap++) {
         const float** own = starts + tap * kDepthwisePixels;
@@ -58,7 +61,8 @@ inline void depthwise(Call& call) {
         upcoming.ask_for_rows(8);
         float* to = sums + i * kDepthwiseChannels;
         Index c = 0;
-        for (; c + kLanes <= channels; c += kLanes) add_taps<true>(starts + i, taps, weights, c, 0, to);
+        for (; c + kLanes <= channels; c += kLanes)
+          add_taps<true>(starts + i, taps, weights, c, 0, to);
         if (c < channels) add_taps<false>(starts + i, taps, weights, c, channels - c, to);
       }
       ending.finish(tile);
@@ -87,7 +91,8 @@ inline void depthwise_gradient(Call& call) {
         const float *x[kMostRows], *y[kMostRows];
         gradient.locate(0, pixel, pixels, first, channels, y, spare + kMostRows * kPanel);
         for (Index tap = 0; tap < count; tap++) {
-          patches.locate(0, pixel, pixels, (top + tap) * patches.channels + first, channels, x, spare);
+          patches.locate(0, pixel, pixels, (top + tap) * patches.channels + first, channels, x,
+                         spare);
           for (Index c = 0; c < channels; c += kLanes) {
             Floats sum = {};
             for (Index i = 0; i < pixels; i++)

@@ -117,7 +117,8 @@ class Ending {
   template <class Function>
   static INLINE void map(Tile tile, Function function) {
     for (Index column = 0; column < tile.columns; column += kLanes)
-      for (float *x = tile.data + column, *end = x + tile.rows * tile.pitch; x < end; x += tile.pitch)
+      for (float *x = tile.data + column, *end = x + tile.rows * tile.pitch; x < end;
+           x += tile.pitch)
         save(x, function(load(x)));
   }
 
@@ -128,7 +129,8 @@ class Ending {
         Floats y = step.shape == Shape::kNumbers
                        ? spread(step.first)
                        : step.operand.at(tile.column + i, tile.columns - i);
-        map({tile.data + i, tile.pitch, 0, tile.rows, 0, 1}, [&](Floats x) { return function(x, y); });
+        map({tile.data + i, tile.pitch, 0, tile.rows, 0, 1},
+            [&](Floats x) { return function(x, y); });
       }
       return;
     }

@@ -9,7 +9,7 @@
 constexpr Index kFewDots = kLanes * 7 / 4, kFewRows = 4;
 
 // How far ahead of its reads a loop asks for memory.
-constexpr Index kBytesAhead = 512;
+constexpr Index kBytesAhead = 1024;
 
 // Some rows of floats, and the outputs that they are to give. Rows of sums lie `pitch` apart.
 struct FewRows {
@@ -29,10 +29,14 @@ INLINE void dot_tiles(const FewRows& few, const Matrix& weight) {
   const Groups groups = weight.groups;
   // The tiles of one row of the weight take turns to ask for the next.
   const Index share = kRows == 1 ? kLanes * kBytes : parts(kLanes * kBytes, parts(rows, kRows));
-  for (Index n = 0, each = parts(count, kParts); n < each; n++) {
+  const Index each = parts(count, kParts);
+  for (Index i = 0; i < kBytesAhead; i += kCacheLine)
+    for (Index n = 0; n < count; n += each) ask_for(weight.address((first + n) * depth), i);
+  for (Index n = 0; n < each; n++) {
     const char* lines[kParts];
     auto line_of = [&, count = count](int part) { return least(n + part * each, count - 1); };
-    UNROLLED for (int i = 0; i < kParts; i++) lines[i] = weight.address((first + line_of(i)) * depth);
+    UNROLLED for (int i = 0; i < kParts; i++) lines[i] =
+        weight.address((first + line_of(i)) * depth);
     Index ahead = kRows == 1 ? kBytesAhead : depth * kBytes;
     for (Index row = 0; row < rows; row += kRows) {
       Floats tile[kRows][kParts];
@@ -48,7 +52,7 @@ INLINE void dot_tiles(const FewRows& few, const Matrix& weight) {
         }
         for (Index end = k + group; k < end; k += kLanes, ahead += share) {
           if (ahead % kCacheLine < share) {
-            UNROLLED for (int i = 0; i < kParts; i++) ask_for(lines[i], ahead);
+            UNROLLED for (int i = 0; i < kParts; i++) ask_for<kRows == 1>(lines[i], ahead);
           }
           UNROLLED for (int i = 0; i < kParts; i++) {
             Floats entries = load_as<kType>(lines[i] + k * kBytes);
@@ -102,21 +106,37 @@ APART void add_rows(const FewRows& few, const Matrix& weight) {
   }
 }
 
-// For one block of outputs.
+// Each group's scale and offset are applied to its sums, and not to each weight.
 APART void add_nibbles(const FewRows& few, const Nibbles& weight) {
-  for (Index row = 0; row < few.rows; row++) {
-    const float* x = few.x + row * weight.rows;
-    Floats parts[4] = {};
-    for (Index k = 0; k < weight.rows;) {
-      Nibbles::Reader reader(weight, k, few.first);
-      for (Index end = k + weight.group; k < end; k++) {
-        ask_for(reader.bytes, 2 * k * kLanes + kStreams * kBytesAhead);
+  for (Index n = 0; n < few.count; n += Nibbles::kBlock) {
+    for (Index row = 0; row < few.rows; row++) {
+      const float* x = few.x + row * weight.rows;
+      Floats sums[4] = {};
+      for (Index k = 0; k < weight.rows; k += weight.group) {
+        const Nibbles::Reader reader(weight, k, few.first + n);
+        Floats inputs = {}, parts[2][4] = {};
+        for (Index i = k; i < k + weight.group; i += kLanes) inputs += load(x + i);
+        const float sum = total(inputs);
+        if (sum - sum != 0) {  // an infinity times the offset could cancel the rest
+          for (Index i = k; i < k + weight.group; i++) {
+            UNROLLED for (int v = 0; v < 4; v++) sums[v] += reader.at(i, v) * x[i];
+          }
+          continue;
+        }
+        for (Index i = k; i < k + weight.group; i += 2) {
+          ask_for<true>(reader.bytes, 2 * (i * kLanes + kBytesAhead));
+          UNROLLED for (int j = 0; j < 8; j++) {
+            Floats& part = parts[j / 4][j % 4];
+            part = multiply_add(reader.level(i + j / 4, j % 4), spread(x[i + j / 4]), part);
+          }
+        }
         UNROLLED for (int v = 0; v < 4; v++) {
-          parts[v] = multiply_add(reader.at(k, v), spread(x[k]), parts[v]);
+          sums[v] += (parts[0][v] + parts[1][v]) * reader.scales[v] + sum * reader.offsets[v];
         }
       }
+      UNROLLED for (int v = 0; v < 4; v++)
+          save(few.sums + row * few.pitch + n + v * kLanes, sums[v]);
     }
-    UNROLLED for (int v = 0; v < 4; v++) save(few.sums + row * few.pitch + v * kLanes, parts[v]);
   }
 }
 
@@ -125,9 +145,9 @@ using RowsByWeight = void (*)(const FewRows&, const Matrix&);
 // None, unless the loops above can take this weight.
 inline RowsByWeight loop_for(const Matrix& weight, bool is_transposed) {
   constexpr RowsByWeight kDots[] = {dot_rows<Type::kFloat32>, dot_rows<Type::kBfloat16>,
-                                   dot_rows<Type::kFloat16>, dot_rows<Type::kInt8>};
+                                    dot_rows<Type::kFloat16>, dot_rows<Type::kInt8>};
   constexpr RowsByWeight kAdds[] = {add_rows<Type::kFloat32>, add_rows<Type::kBfloat16>,
-                                   add_rows<Type::kFloat16>, nullptr};
+                                    add_rows<Type::kFloat16>, nullptr};
   if (weight.columns % kLanes || weight.extent.factors > 1) return nullptr;
   if (is_transposed) return weight.rows % kStreams ? nullptr : kAdds[int(weight.entries.type)];
   return weight.groups.size ? dot_rows<Type::kInt8, true> : kDots[int(weight.entries.type)];
@@ -148,7 +168,8 @@ void multiply_few(const Product& product, const Pool& pool, Index strip, const R
     copy_rows(*product.left.source, {0, 0, rows, 0, depth}, x, depth);
     for (; jobs.current >= 0; jobs.next()) {
       Index first = jobs.current * strip, part = 0;
-      while (first >= product.right[part].size()) first -= round_up(product.right[part++].size(), strip);
+      while (first >= product.right[part].size())
+        first -= round_up(product.right[part++].size(), strip);
       Index outputs = least(strip, product.right[part].size() - first);
       rows_by({x, rows, first, outputs, sums, strip}, part);
       product.endings[part]->finish({sums, strip, 0, rows, first, outputs});

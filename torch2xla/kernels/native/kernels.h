@@ -9,9 +9,13 @@
 #include "sums.h"
 
 // In the order of NAMES in library.py. A call's first number picks one.
-constexpr void (*kKernels[])(Call&) = {
-    matrix_product, nibble_product, convolution,        convolution_gradient, depthwise,
-    depthwise_gradient, attention,  attention_backward, normalization, softmax, column_sums, transposition, slices};
+constexpr void (*kKernels[])(Call&) = {matrix_product, nibble_product,
+                                       convolution,    convolution_gradient,
+                                       depthwise,      depthwise_gradient,
+                                       attention,      attention_backward,
+                                       normalization,  softmax,
+                                       column_sums,    transposition,
+                                       slices,         argmax};
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 

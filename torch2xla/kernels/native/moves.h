@@ -38,7 +38,8 @@ inline void slices(Call& call) {
       Index index = read<int64_t>(indices + 8 * i);
       if (index < 0 || index >= size) continue;
       Index in_table = (o * size + index) * bytes, in_order = (o * count + i) * bytes;
-      memcpy(result + (writes ? in_table : in_order), source + (writes ? in_order : in_table), bytes);
+      memcpy(result + (writes ? in_table : in_order), source + (writes ? in_order : in_table),
+             bytes);
     }
   }
 }

@@ -45,17 +45,21 @@ class Multiplier {
         has_squares_(product.arithmetic >= Arithmetic::kByteSquares),
         // A long sum is packed a chunk at a time, and so again for each strip.
         keeps_panels_(depth_ <= kLongestKept || product.order.outer > 1),
-        strip_(!keeps_panels_ ? 240 : has_squares_ ? 32 : 48) {
+        strip_(!keeps_panels_ ? 240
+               : has_squares_ ? 32
+                              : 48) {
     Index lines = 0, panels = parts(packed_.size(), kPanel);
     for (Index i = 0; i < product.count; i++) lines += lines_[i].size();
     if (!panels || !lines) return;
     Index threads = pool.threads_for(1. * product.batch * lines * panels * kPanel * depth_);
     Index wanted = threads > 1 ? parts(kJobsPerThread * threads, product.batch) : 1;
     if (!keeps_panels_) strip_ = round_up(parts(lines, parts(lines, strip_)), 48);
-    if (!keeps_panels_ && panels < threads) strip_ = least(strip_, round_up(parts(lines, threads), 16));
+    if (!keeps_panels_ && panels < threads)
+      strip_ = least(strip_, round_up(parts(lines, threads), 16));
     for (Index i = 0; i < product.count; i++) strips_ += parts(lines_[i].size(), strip_);
     Index fitting = keeps_panels_ ? kCachedFloats / (depth_ * kPanel) : 256 / kPanel;
-    groups_ = most(parts(panels, most(1, least(fitting, kMostLanes / kPanel))), parts(wanted, strips_));
+    groups_ =
+        most(parts(panels, most(1, least(fitting, kMostLanes / kPanel))), parts(wanted, strips_));
     // Where the packed operand is the larger, each thread should pack only its own part.
     if (packed_.size() > lines && product.batch == 1) groups_ = round_up(groups_, threads);
     groups_ = least(groups_, panels);
@@ -115,7 +119,8 @@ class Multiplier {
         if (packed_.is_transposed) {
           copy_rows(*packed_.source, {job.batch, k + done, rows, first, lanes}, to, width);
         } else {
-          copy_columns(*packed_.source, {job.batch, first, lanes, k, count}, to, width, product_.order);
+          copy_columns(*packed_.source, {job.batch, first, lanes, k, count}, to, width,
+                       product_.order);
         }
       }
     }

@@ -28,7 +28,8 @@ INLINE Ints add_byte_products(Ints sums, Bits raised, Ints bytes) {
 struct ByteSums {
   static INLINE Floats add(Floats a, Floats b) { return (Floats)((Bits)a + (Bits)b); }
   static INLINE Floats add_product(Floats sum, Floats lanes, const float* entry) {
-    return (Floats)add_byte_products((Ints)sum, (Bits)lanes ^ kRaise, read<int32_t>(entry) + Ints{});
+    return (Floats)add_byte_products((Ints)sum, (Bits)lanes ^ kRaise,
+                                     read<int32_t>(entry) + Ints{});
   }
 };
 
@@ -73,7 +74,8 @@ struct MatrixUnits {
       uint8_t palette[16];
       uint16_t bytes[16];
       uint8_t rows[16];
-    } static const shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    } static const shapes = {
+        {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
     if (is_used) _tile_loadconfig(&shapes);
   }
 
@@ -86,11 +88,11 @@ struct MatrixUnits {
 // 3 hold two by two squares of sums, 4 and 5 the lines' entries, and 6 and 7 the panel's.
 template <bool kIsBytes>
 APART void multiply_squares(const Block& block, Upcoming& upcoming) {
-#define ADD_PRODUCT(sums, lines, lanes)  \
-  if (kIsBytes) {                        \
-    _tile_dpbssd(sums, lines, lanes);    \
-  } else {                               \
-    _tile_dpbf16ps(sums, lines, lanes);  \
+#define ADD_PRODUCT(sums, lines, lanes) \
+  if (kIsBytes) {                       \
+    _tile_dpbssd(sums, lines, lanes);   \
+  } else {                              \
+    _tile_dpbf16ps(sums, lines, lanes); \
   }
   const Index apart = 4 * (block.starts[1] - block.starts[0]), pitch = block.panel_pitch;
   const Index sums_apart = 4 * block.sums_pitch, length = block.length;
@@ -117,7 +119,8 @@ APART void multiply_squares(const Block& block, Upcoming& upcoming) {
       const float *first = block.starts[i], *second = block.starts[i + down];
       const float* panel = block.panel + 16 * v;
       for (Index k = 0; k < length; k += 16, panel += 16 * pitch) {
-        for (upcoming.offset += 16 * upcoming.step / kStreams; offset < upcoming.offset; offset += kCacheLine)
+        for (upcoming.offset += 16 * upcoming.step / kStreams; offset < upcoming.offset;
+             offset += kCacheLine)
           for (Index s = 0; s < kStreams; s++) ask_for(upcoming.start, offset + s * upcoming.apart);
         upcoming.ask_for_rows(rows_each);
         _tile_loadd(4, first + k, apart);

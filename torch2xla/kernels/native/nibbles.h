@@ -25,17 +25,31 @@ struct Nibbles : Source {
     INLINE Reader(const Nibbles& weight, Index row, Index column)
         : bytes(weight.data + column * weight.rows / 2) {
       Index start = 2 * (row / weight.group * weight.columns + column);
+      // The next block's lie beside these.
+      for (Index i = 0, bytes = bytes_of(weight.factors.type); i < 2 * kBlock * bytes;
+           i += kCacheLine)
+        ask_for(weight.factors.data, (start + 2 * kBlock) * bytes + i);
       UNROLLED for (int v = 0; v < 4; v++) {
         Floats a = weight.factors.at(start + 2 * v * kLanes, kLanes);
         Floats b = weight.factors.at(start + (2 * v + 1) * kLanes, kLanes);
         scales[v] = shuffle(a, b, [](int i) { return 2 * i; });
-        offsets[v] = shuffle(a, b, [](int i) { return 2 * i + 1; }) - 8 * scales[v];
+        offsets[v] = shuffle(a, b, [](int i) { return 2 * i + 1; });
       }
     }
 
-    INLINE Floats at(Index row, int v) const {
+    // From -8 to 7.
+    INLINE Floats level(Index row, int v) const {
       Ints pairs = load_integers<Type::kUint8>(bytes + (2 * row + v % 2) * kLanes);
-      return multiply_add(to_floats(v < 2 ? pairs & 15 : pairs >> 4), scales[v], offsets[v]);
+#if defined(HAS_AVX512)
+      return _mm512_permutexvar_ps((__m512i)(v < 2 ? pairs : pairs >> 4),
+                                   to_floats(lane_numbers() - 8));
+#else
+      return to_floats((v < 2 ? pairs & 15 : pairs >> 4) - 8);
+#endif
+    }
+
+    INLINE Floats at(Index row, int v) const {
+      return multiply_add(level(row, v), scales[v], offsets[v]);
     }
   };
 
@@ -47,7 +61,8 @@ struct Nibbles : Source {
         Floats block[4];
         UNROLLED for (int v = 0; v < 4; v++) block[v] = reader.at(row + i, v);
         float* to = spare + i * length;
-        for (Index j = 0; j < length; j += kLanes) save(to + j, block[(column % kBlock + j) / kLanes]);
+        for (Index j = 0; j < length; j += kLanes)
+          save(to + j, block[(column % kBlock + j) / kLanes]);
         starts[i] = to;
       }
     }

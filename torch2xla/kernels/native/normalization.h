@@ -1,4 +1,4 @@
-// Layer norm, RMS norm and softmax, over the rows of a matrix.
+// Layer norm, RMS norm, argmax and softmax, over the rows of a matrix.
 #pragma once
 
 #include "ending.h"
@@ -47,8 +47,31 @@ inline void normalization(Call& call) {
     float mean = is_centred ? sum_over(row, width, [](Floats x) { return x; }) / width : 0;
     float squares = sum_over(row, width, [&](Floats x) { return (x - mean) * (x - mean); });
     float scale = 1 / __builtin_sqrtf(squares / width + epsilon);
-    for (Index j = 0; j < width; j += kLanes) save(to + j, (load(row + j, width - j) - mean) * scale);
+    for (Index j = 0; j < width; j += kLanes)
+      save(to + j, (load(row + j, width - j) - mean) * scale);
     means[place] = mean, scales[place] = scale;
+  });
+}
+
+// The place of each row's first NaN, or else of its first maximum.
+inline void argmax(Call& call) {
+  const Matrix x(call);
+  int64_t* places = (int64_t*)call.output();
+  parallel(call.pool, call.pool.threads_for(8. * x.rows * x.columns), x.rows, [&](Jobs& jobs) {
+    alignas(kCacheLine) float spare[kLongestRun];
+    for (; jobs.current >= 0; jobs.next()) {
+      float peak = -kInfinity;
+      Index place = 0;
+      for (Index first = 0; first < x.columns && peak == peak; first += kLongestRun) {
+        const Index count = least(kLongestRun, x.columns - first);
+        const float* run;
+        x.locate(0, jobs.current, 1, first, count, &run, spare);
+        if (!sum_over(run, count, [&](Floats x) { return to_floats(~(x <= peak)); })) continue;
+        for (Index i = 0; i < count && peak == peak; i++)
+          if (!(run[i] <= peak)) peak = run[i], place = first + i;
+      }
+      places[jobs.current] = place;
+    }
   });
 }
 
@@ -62,7 +85,8 @@ inline void softmax(Call& call) {
   by_rows(call.pool, x, ending, [=, width = x.columns](const float* row, Index, float* to) {
     Floats tops = spread(-kInfinity);
     for (Index j = 0; j < width; j += kLanes) {
-      Floats entries = lane_numbers() < int(least(kLanes, width - j)) ? load(row + j, width - j) : spread(-kInfinity);
+      Floats entries = lane_numbers() < int(least(kLanes, width - j)) ? load(row + j, width - j)
+                                                                      : spread(-kInfinity);
       save(to + j, entries), tops = larger(entries, tops);
     }
     float peak = greatest(tops);

@@ -47,7 +47,8 @@ struct Groups {
 template <Type kType>
 APART void widen(const char* from, Index length, float* to) {
   Index i = 0;
-  for (; i + kLanes <= length; i += kLanes) save(to + i, load_as<kType>(from + i * bytes_of(kType)));
+  for (; i + kLanes <= length; i += kLanes)
+    save(to + i, load_as<kType>(from + i * bytes_of(kType)));
   if (i < length) save(to + i, load(kType, from, i, length - i));
 }
 

@@ -62,9 +62,11 @@ INLINE T read(const void* from) {
 // A core reads memory a third faster from this many places at once than from one.
 constexpr Index kStreams = 8;
 
-// Starts to fetch memory, which may lie past the end of the array.
+// Starts to fetch memory, which may lie past the end of the array. What is needed soon goes to the
+// nearest cache.
+template <bool kIsSoon = false>
 INLINE void ask_for(const void* start, Index offset) {
-  __builtin_prefetch((const void*)(uintptr_t(start) + offset), 0, 2);
+  __builtin_prefetch((const void*)(uintptr_t(start) + offset), 0, kIsSoon ? 3 : 2);
 }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
@@ -253,7 +255,8 @@ INLINE void transpose(Floats* rows) {
     if (row & kStep) continue;
     Floats a = rows[row], b = rows[row + kStep];
     rows[row] = shuffle(a, b, [](int i) { return i & kStep ? int(kLanes) + i - kStep : i; });
-    rows[row + kStep] = shuffle(a, b, [](int i) { return i & kStep ? int(kLanes) + i : i + kStep; });
+    rows[row + kStep] =
+        shuffle(a, b, [](int i) { return i & kStep ? int(kLanes) + i : i + kStep; });
   }
   if constexpr (kStep > 1) transpose<kStep / 2>(rows);
 }

@@ -40,7 +40,8 @@ void addresses(void** buffers, Index count, char** found) {
 EXPORTED XLA_FFI_Error* torch2xla_kernel(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* about = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-    about->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    about->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
+                          XLA_FFI_API_MINOR};
     about->traits = 0, about->state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;
     return nullptr;
   }

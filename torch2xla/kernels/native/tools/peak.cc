@@ -6,8 +6,9 @@ extern "C" double multiply_adds(Index rounds, float x, float* sink) {
   Floats sums[kChains];
   UNROLLED for (int i = 0; i < kChains; i++) sums[i] = spread(i);
   for (Index round = 0; round < rounds; round++) {
-    UNROLLED for (int i = 0; i < kChains; i++) sums[i] = multiply_add(sums[i], spread(x), spread(x));
+    UNROLLED for (int i = 0; i < kChains; i++) sums[i] =
+        multiply_add(sums[i], spread(x), spread(x));
   }
-  UNROLLED for (int i = 0; i < kChains; i++) *sink += total(sums[i]);
+  UNROLLED for (int i = 0; i < kChains; i++)* sink += total(sums[i]);
   return 2. * rounds * kChains * kLanes;
 }

@@ -1,8 +1,9 @@
 // Runs one recorded call of a kernel, with no XLA, so that it can be built for a sanitizer or for
 // another processor. Each buffer gets exactly its size, and the outputs start out as NaN.
 //
-// It reads counts and sizes as int64: the threads, the numbers, the inputs with their bytes, and the
-// outputs' sizes, each with whether it starts out as the last input. It writes the outputs' bytes. Given no threads, it writes the features.
+// It reads counts and sizes as int64: the threads, the numbers, the inputs with their bytes, and
+// the outputs' sizes, each with whether it starts out as the last input. It writes the outputs'
+// bytes. Given no threads, it writes the features.
 #include <stdio.h>
 
 #include <thread>

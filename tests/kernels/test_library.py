@@ -1,0 +1,59 @@
+"""The library is built once for a cache folder, and is not needed for right answers."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+PROGRAM = """
+import sys, warnings, torch, torch2xla
+from torch2xla.compiler import executable
+
+lowered, lower = [], executable._lower
+executable._lower = lambda *args: lowered.append(lower(*args)) or lowered[-1]
+torch.manual_seed(0)
+model, x = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()), torch.randn(8, 16)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always", torch2xla.FallbackWarning)
+    y = torch2xla.wrap(model, strict=True)(x)
+    y.sum().backward()
+torch.testing.assert_close(y, model(x))
+assert torch2xla.stats().xla_calls == 2
+print(len(lowered), any("torch2xla_" in program[0][0].as_text() for program in lowered))
+print(*(w.message for w in caught if w.category is torch2xla.FallbackWarning), sep="|")
+"""
+
+
+def start(compiler, *command):
+    command, environment = command or ("-c", PROGRAM), {**os.environ, "CXX": compiler}
+    return subprocess.Popen(
+        [sys.executable, *command], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def output(process, status=0):
+    text = process.communicate()[0]
+    assert process.returncode == status
+    return text
+
+
+def test_processes_build_once_and_a_later_one_needs_no_compiler_and_lowers_nothing(tmp_path):
+    log = tmp_path / "a log"
+    script = f'echo >> {shlex.quote(str(log))}; sleep 2; exec {os.environ["CXX"]} "$@"'
+    both = [start(shlex.join(["sh", "-c", script, "sh"])) for _ in range(2)]
+    assert "2 True" in [output(process).splitlines()[0] for process in both]
+    assert log.read_text() == "\n"
+    assert output(start("no-such-compiler")) == "0 False\n\n"
+
+
+def test_without_a_compiler_there_is_one_warning_and_a_later_one_is_used():
+    counts, warning = output(start("no-such-compiler")).split("\n", 1)
+    assert counts == "2 False" and "|" not in warning
+    assert "no C++ compiler named no-such-compiler" in warning and "Install g++" in warning
+    assert output(start(os.environ["CXX"])) == "2 True\n\n"
+
+
+def test_doctor_says_why_the_build_failed():
+    compiler = "sh -c 'echo error: too old >&2; exit 1'"
+    report = output(start(compiler, "-m", "torch2xla", "doctor"), status=1)
+    assert "sh failed: error: too old" in report and "Fix: Install g++" in report
