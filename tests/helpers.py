@@ -64,7 +64,7 @@ def clone_inputs(args):
     return pytree.tree_map_only(torch.Tensor, clone, args)
 
 
-def assert_matches_eager(fn, *args, grad=False, **tolerances):
+def assert_matches_eager(fn, *args, grad=False, kernels=True, **tolerances):
     """fn gives eager's outputs and input mutations wholly on XLA, and with `grad` its gradients."""
 
     def outcome(run):
@@ -81,7 +81,7 @@ def assert_matches_eager(fn, *args, grad=False, **tolerances):
 
     expected = outcome(fn)
     with on_xla():
-        actual = outcome(compile_strict(fn))
+        actual = outcome(compile_strict(fn, kernels=kernels))
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 

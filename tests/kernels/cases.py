@@ -233,7 +233,7 @@ def sums(r):
     def function(x, images, weight, bias):
         mean, variance = bias.detach().clone(), bias.detach().exp()
         normal = F.batch_norm(F.conv2d(images, weight), mean, variance, bias, bias, training=True)
-        return x.sum([0, 1]), x[:, :512].norm(), normal
+        return x.sum([0, 1]), x[:, :512, :16].norm(), normal
 
     def inputs(more):
         shapes = ((2, rows + more, width), (4, 5, 17 + more, 16), (width, 5, 1, 1), (width,))

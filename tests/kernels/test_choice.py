@@ -86,5 +86,5 @@ def test_other_routes_use_no_kernel(monkeypatch):
             fast.load_state_dict(model.state_dict())
             torch.testing.assert_close(fast(x), model(x), **CLOSE)
     assert grown.xla_calls == 2
-    function, weights = torch2xla.to_jax(model, (x,))
-    assert "custom_call" not in jax.jit(function).lower(weights, x.numpy()).as_text()
+    function, *state = torch2xla.to_jax(model, (x,))
+    assert "custom_call" not in jax.jit(function).lower(*state, x.numpy()).as_text()

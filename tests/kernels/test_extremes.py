@@ -51,7 +51,8 @@ def test_convolutions(groups, kernel_calls):
 
 def test_rows(kernel_calls):
     def function(x):
-        return F.layer_norm(x, (40,)), x.softmax(1), x.log_softmax(1), torch._safe_softmax(x, 1)
+        safe = torch.ops.aten._safe_softmax(x, 1)
+        return F.layer_norm(x, (40,)), x.softmax(1), x.log_softmax(1), safe
 
     x = spoiled(6, 40)
     x[3], x[4] = -math.inf, x[4] + 1e3

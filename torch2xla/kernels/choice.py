@@ -18,12 +18,14 @@ from torch2xla.kernels.nodes import RESHAPES, is_call
 aten = torch.ops.aten
 
 # The ops whose kernels are worth waiting for, and those that are decomposed into them.
-_CANDIDATES = re.compile(r"mm[._]|attention|convolution|_norm|softmax|rsqrt|encoder_layer")
+_CANDIDATES = re.compile(
+    r"mm[._]|attention|convolution|_norm|softmax|argmax|rsqrt|embedding|encoder_layer"
+)
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 # What a kernel may leave without a reader. None of these checks its input.
 _BYPASSED = (
     *(*RESHAPES, padded_ops.filled, aten.t.default, aten._to_copy.default, aten.mean.dim),
-    *(aten.pow.Tensor_Scalar, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor),
+    *(aten.pow.Tensor_Scalar, aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.mul.Tensor),
 )
 
 

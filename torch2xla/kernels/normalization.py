@@ -105,7 +105,7 @@ def choose(node: fx.Node) -> None:
 def choose_written_out(root: fx.Node) -> None:
     """For the `rsqrt` in `x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`."""
     total: Any = root.args[0]
-    if not is_call(total, aten.add.Tensor) or arguments(total)["alpha"] != 1:
+    if not is_call(total, aten.add.Tensor, aten.add.Scalar) or arguments(total)["alpha"] != 1:
         return
     mean, eps = total.args[:2]
     if not (is_call(mean, aten.mean.dim) and isinstance(eps, float)) or extents_of(mean):

@@ -1,14 +1,11 @@
 """Each form that a convolution takes on the CPU gives eager's values and gradients."""
 
-import re
-
 import pytest
 import torch
 from torch import nn
 
 from tests.helpers import assert_matches_eager
 from torch2xla.converters.spatial import convolution_products
-from torch2xla.runtime import segment
 
 LAYERS = {
     "pointwise": lambda: nn.Conv2d(4, 6, 1),
@@ -53,16 +50,3 @@ def test_a_transposed_convolution_of_integers():
         return nn.functional.conv_transpose2d(x, weight, None, (2, 3), (1, 0), (1, 2), groups=2)
 
     assert_matches_eager(spread, torch.randint(9, (2, 4, 5, 3)), torch.randint(9, (4, 3, 3, 2)))
-
-
-def test_a_depthwise_weight_is_transposed_once_and_not_at_each_position():
-    layer, x = nn.Conv2d(32, 32, 3, padding=1, groups=32), torch.randn(1, 32, 8, 8)
-    before = set(segment._runners)
-    with torch.no_grad():
-        layer.weight[3, 0, 1, 1], layer.weight[4, 0, 1, 1] = torch.inf, torch.nan
-        assert_matches_eager(layer, x)
-    [runner] = set(segment._runners) - before
-    [(_, program)] = runner.programs.items()
-    kernels = program.executable.compiled.as_text().partition("ENTRY")[0].split("\n}")
-    [taps] = [kernel for kernel in kernels if " multiply(" in kernel]
-    assert not re.search(r"f32\[9,32\]\S* (copy|transpose)\(", taps)

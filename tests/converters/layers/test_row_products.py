@@ -1,10 +1,15 @@
 """One row by a weight, as in decoding. GPT-2 stores its weights inputs first."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.helpers import assert_matches_eager, on_xla
+from tests import helpers
 from torch2xla import explain
+
+# These forms serve exports, and a machine with no C++ compiler.
+assert_matches_eager = partial(helpers.assert_matches_eager, kernels=False)
 
 
 @pytest.mark.parametrize("inputs, outputs", [(256, 1024), (64, 4099), (2**17, 2), (250, 1100)])
@@ -30,8 +35,8 @@ def test_a_nan_or_an_infinity_stays_in_its_column():
 @torch.no_grad()
 def test_the_weight_is_not_copied():
     weight = torch.randn(256, 1024)
-    with on_xla():
-        report = explain(lambda row: row @ weight, torch.randn(1, 256)).to_dict()
+    with helpers.on_xla():
+        report = explain(lambda row: row @ weight, torch.randn(1, 256), kernels=False).to_dict()
     assert report["graphs"][0]["programs"][0]["temporary_bytes"] < weight.nbytes / 8
 
 
