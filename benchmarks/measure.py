@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import peak
 from benchmarks.contenders import CONTENDERS
 from benchmarks.timing import interleaved, settle, timed
 from benchmarks.workloads import ALL_WORKLOADS, NEW_TOKENS, Workload
@@ -69,6 +70,9 @@ def steady(
     # A quantized weight reports the size of its floats.
     if workload.kind == "generate" and not workload.quantization:
         runs["read-weights"] = _weight_reader(model)
+    is_float32 = workload.dtype == torch.float32 and not workload.quantization
+    if has_peak := setup.device == "cpu" and workload.kind != "generate" and is_float32:
+        runs["peak"] = peak.multiply_adds()
     before_timing()
     before = torch2xla.stats()
     results = interleaved(runs, seconds)
@@ -76,6 +80,9 @@ def steady(
     stayed = (after.xla_compiles, after.torch_calls, after.fallback_ops)
     assert after.xla_calls > before.xla_calls, "nothing ran on XLA"
     assert stayed == (before.xla_compiles, before.torch_calls, before.fallback_ops), after
+    if has_peak:  # as the time that the workload's operations would take
+        turns = peak.operations(runs["eager"]) / runs["peak"]()
+        results["peak"].update({k: results["peak"][k] * turns for k in ("ms", "low", "high")})
     for name, output in outputs.items():
         if workload.kind == "generate" and workload.dtype != torch.float32:
             error = _shortfall(models["eager"], output)

@@ -1,4 +1,4 @@
-"""Costs that the workloads do not show: one call, changing sizes, the Trainer and exports."""
+"""Costs that the workloads do not show: one call, the Trainer and exports."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from benchmarks.timing import interleaved
-from benchmarks.varied import VARIED, measure_varied
 
 _OPTIONS = {"cache_dir": False}
 
@@ -34,5 +33,4 @@ OVERHEADS = {
     "trainer": partial(_script, "trainer"),
     "exported-token": partial(_script, "export_generate"),
     "exported-token-int8": partial(_script, "export_generate", "--int8"),
-    **{name: partial(measure_varied, name) for name in VARIED},
 }

@@ -25,7 +25,9 @@ TITLES = {
 MATCHES = {
     "vs Inductor": ("xla", ["inductor", "inductor-reduce-overhead"]),
     "vs frozen": ("xla-frozen", ["inductor-frozen"]),
-    "vs runtimes": ("xla-frozen", ["onnxruntime", "openvino"]),
+    "vs runtimes": ("xla", ["onnxruntime", "openvino"]),
+    "Frozen vs runtimes": ("xla-frozen", ["onnxruntime", "openvino"]),
+    "Share of peak": ("xla", ["peak"]),
 }
 
 
@@ -143,10 +145,11 @@ def _job_table(results: Results) -> str:
 
 
 def _varied_table(results: Results) -> str:
-    rows = []
-    for name, result in _workloads(results, "passes").items():
+    rows, jobs = [], _workloads(results, "passes")
+    rivals = [c for c in ("eager", "inductor") if all(c in j["passes"][0] for j in jobs.values())]
+    for name, result in jobs.items():
         first, second = result["passes"]
-        rivals, ours = ("eager", "inductor"), second["xla"]
+        ours = second["xla"]
         rows.append(
             [
                 f"{name} ({result['batches']} batches)",
@@ -157,8 +160,9 @@ def _varied_table(results: Results) -> str:
                 str(first["torch_calls"] + second["torch_calls"]),
             ]
         )
-    passes = [f"{which} pass: eager / Inductor / torch2xla (s)" for which in ("First", "Second")]
-    header = ["Job", *passes, "vs eager", "vs Inductor", "Compiles", "Calls in PyTorch"]
+    names = [TITLES[c] for c in (*rivals, "xla")]
+    passes = [f"{which} pass: {' / '.join(names)} (s)" for which in ("First", "Second")]
+    header = ["Job", *passes, *(f"vs {n}" for n in names[:-1]), "Compiles", "Calls in PyTorch"]
     return _table(header, rows) if rows else ""
 
 

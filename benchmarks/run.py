@@ -21,17 +21,18 @@ from benchmarks.depth import measure_depth
 from benchmarks.jobs import JOBS, measure_job
 from benchmarks.overheads import OVERHEADS
 from benchmarks.runtimes import RUNTIMES
+from benchmarks.varied import VARIED, measure_varied
 from benchmarks.workloads import ALL_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 
 SUITES = {
     "cpu": (
-        [*WORKLOADS, *OVERHEADS, "depth", *JOBS],
+        [*WORKLOADS, *OVERHEADS, *VARIED, "depth", *JOBS],
         ["eager", "inductor", "inductor-frozen", "xla", "xla-frozen", *RUNTIMES],
     ),
     "gpu": ([*GPU_WORKLOADS], ["eager", "inductor", "inductor-reduce-overhead", "xla"]),
 }
 _COMPILERS = ["inductor", "xla-wrap"]
-_NAMES = [*ALL_WORKLOADS, *OVERHEADS, "depth", *JOBS]
+_NAMES = [*ALL_WORKLOADS, *OVERHEADS, *VARIED, "depth", *JOBS]
 
 # Each process starts with torch and transformers imported, and neither compiler.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -44,7 +45,8 @@ def in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def run_workload(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    contenders = [c for c in SUITES[args.suite][1] if CONTENDERS[c].suits(ALL_WORKLOADS[name])]
+    wanted = [c for c in SUITES[args.suite][1] if c not in args.without]
+    contenders = [c for c in wanted if CONTENDERS[c].suits(ALL_WORKLOADS[name])]
     result: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         setup = measure.Setup(name, args.device, args.pretrained, args.keep_compiles or folder)
@@ -68,6 +70,8 @@ def main() -> int:
     part.add_argument("--steady-only", action="store_true", help="skip first calls and memory")
     part.add_argument("--starts-only", action="store_true", help="only first calls and memory")
     parser.add_argument("--keep-compiles", metavar="FOLDER", help="for repeated --steady-only runs")
+    rivals = sorted(set(CONTENDERS) - {"eager", "xla"})
+    parser.add_argument("--without", action="append", default=[], choices=rivals, help="a rival")
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each workload")
     parser.add_argument("--rounds", type=int, default=3, help="of `depth`, and of each job")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
@@ -94,6 +98,8 @@ def main() -> int:
             results[name] = measure_depth(in_new_process, args.rounds)
         elif name in JOBS:
             results[name] = measure_job(name, args.rounds)
+        elif name in VARIED:
+            results[name] = in_new_process(measure_varied, name, args.without)
         elif name in OVERHEADS:
             results[name] = in_new_process(OVERHEADS[name])
         else:

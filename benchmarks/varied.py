@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,12 +78,12 @@ def _runner(job: Varied, contender: str) -> Callable[[Inputs], torch.Tensor]:
     return step
 
 
-def measure_varied(name: str) -> dict[str, Any]:
+def measure_varied(name: str, without: Container[str] = ()) -> dict[str, Any]:
     """Seconds for each of two passes. The contenders take turns at every batch."""
     import torch2xla
 
     job, sizes = VARIED[name], random.Random(0)
-    runs = {contender: _runner(job, contender) for contender in ("eager", "inductor", "xla")}
+    runs = {c: _runner(job, c) for c in ("eager", "inductor", "xla") if c not in without}
     batches = [job.make_batch(sizes) for _ in range(job.batches)]
     tolerance = TRAINING_TOLERANCE if job.trains else TOLERANCES[torch.float32]
     passes = []

@@ -14,13 +14,13 @@ executable._lower = lambda *args: lowered.append(lower(*args)) or lowered[-1]
 torch.manual_seed(0)
 model, x = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()), torch.randn(8, 16)
 with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always", torch2xla.FallbackWarning)
+    warnings.simplefilter("always")
     y = torch2xla.wrap(model, strict=True)(x)
     y.sum().backward()
 torch.testing.assert_close(y, model(x))
 assert torch2xla.stats().xla_calls == 2
 print(len(lowered), any("torch2xla_" in program[0][0].as_text() for program in lowered))
-print(*(w.message for w in caught if w.category is torch2xla.FallbackWarning), sep="|")
+print(*(w.message for w in caught if "torch2xla" in str(w.message)), sep="|")
 """
 
 
@@ -51,6 +51,22 @@ def test_without_a_compiler_there_is_one_warning_and_a_later_one_is_used():
     assert counts == "2 False" and "|" not in warning
     assert "no C++ compiler named no-such-compiler" in warning and "Install g++" in warning
     assert output(start(os.environ["CXX"])) == "2 True\n\n"
+
+
+def test_a_process_that_is_forked_during_the_build_has_its_own():
+    program = """
+import os, signal, torch, torch2xla
+fast = torch2xla.wrap(torch.nn.Linear(16, 16), cache_dir=False)
+torch2xla.compiler.cache.library.start(torch2xla.options.Options(cache_dir=False))
+if not os.fork():
+    signal.alarm(120)
+    fast(torch.ones(8, 16))
+    print(torch2xla.stats().xla_calls, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    slow = shlex.join(["sh", "-c", f'sleep 1; exec {os.environ["CXX"]} "$@"', "sh"])
+    assert output(start(slow, "-c", program)) == "1\n"
 
 
 def test_doctor_says_why_the_build_failed():

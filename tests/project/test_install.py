@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -93,6 +94,15 @@ def project(tmp_path):
 def test_the_last_commit_installs_and_passes_check(home, project):
     assert "OK: the answers match" in run(home / "bin" / "torch2xla", "check", cwd=project)
     run(home / "bin" / "python", "-c", USERS_SCRIPT, cwd=project)
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_the_kernels_come_with_it_and_are_not_needed(home, project, has_compiler, monkeypatch):
+    monkeypatch.setenv("CXX", "c++" if has_compiler else "no-such-compiler")
+    command = f"{shlex.quote(str(home / 'bin/torch2xla'))} check 2>&1"
+    report = run("sh", "-c", command, cwd=project)
+    assert "OK: the answers match" in report
+    assert report.count("could not build its CPU kernels") == (not has_compiler)
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))

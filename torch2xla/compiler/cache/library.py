@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from concurrent.futures import Future
@@ -13,7 +14,6 @@ import torch
 from torch2xla._support.waiting import waiting
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key, library_key
-from torch2xla.errors import FallbackWarning
 from torch2xla.kernels import library
 from torch2xla.kernels.library import Features
 from torch2xla.options import Options
@@ -34,6 +34,15 @@ def start(options: Options) -> Future[bytes]:
             args = _code, DiskCache.open(options), library_key()
             threading.Thread(target=_obtain, args=args, name="torch2xla build", daemon=True).start()
         return _code
+
+
+def _restart_in_child() -> None:
+    """A forked process has no copy of the thread that was building."""
+    global _code, _lock
+    _code, _lock = _code if _code and _code.done() else None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_restart_in_child)
 
 
 def start_if_likely(options: Options) -> None:
@@ -84,7 +93,7 @@ def features(options: Options) -> Features | None:
                 f"torch2xla could not build its CPU kernels, and uses XLA's slower ones: {error}."
             )
             remedy = f"{REMEDY} Pass kernels=False to do without them."
-            warnings.warn(f"{cause}\n{remedy}", FallbackWarning, stacklevel=1)
+            warnings.warn(f"{cause}\n{remedy}", stacklevel=1)
         return None
 
 

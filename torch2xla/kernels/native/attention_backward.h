@@ -78,7 +78,8 @@ class AttentionBackward : Attention {
       across_features(m.values + start, count, m.packed_gradient, lanes, m.slopes, false);
       for (Index v = 0; v < lanes / kLanes; v++) {
         for (Index at = v * kLanes; at < count * lanes; at += lanes) {
-          Floats weight = exponential(load(m.weights + at) - logs[v]);
+          // Rounding may leave a huge score above its log-sum-exp.
+          Floats weight = exponential(-larger(Floats{}, logs[v] - load(m.weights + at)));
           save(m.weights + at, weight);
           save(m.slopes + at, weight * (load(m.slopes + at) - along[v]) * scale);
         }

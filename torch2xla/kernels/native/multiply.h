@@ -175,7 +175,8 @@ class Multiplier {
     for (Index lane = 0; lane < job.lanes; lane += kPanel) {
       Index width = block.panel_pitch = block.sums_pitch = width_at(job, lane);
       block.panel = memory.panels + lane * kept_depth() + (keeps_panels_ ? k * width : 0);
-      block.vectors = width / kLanes, block.sums = memory.sums + lane * strip_;
+      block.vectors = width / kLanes,
+      block.sums = memory.sums + (count < depth_ ? lane * strip_ : 0);
       const Tile tile = tile_at(job, lane, block.sums);
       const bool is_last = k + count == depth_;
       const char* addresses[2 * kMostRows];
