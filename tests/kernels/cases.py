@@ -58,6 +58,20 @@ def linear(r):
     return Case({"matrix_product"}, function, inputs, has_gradients)
 
 
+def thin(r):
+    """Many small products, on both sides of the least that a kernel takes."""
+    shapes = [(8, 16, 1), *([r.choice([1, 2, 3, 8, 9, 16, 32]) for _ in "mkn"] for _ in range(7))]
+
+    def function(*operands):
+        pairs = zip(operands[::2], operands[1::2], strict=True)
+        return [x @ w.T if i % 3 < 2 else x @ w.T.contiguous() for i, (x, w) in enumerate(pairs)]
+
+    def inputs(more):
+        return [normal(rows, k) for m, k, n in shapes for rows in (m + more, n)]
+
+    return Case({"matrix_product"}, function, inputs, True)
+
+
 def batched(r):
     dtype, batch, (m, k, n) = r.choice(FLOATS), r.randint(2, 5), (size(r, 21) for _ in range(3))
     turns, is_shared = [r.random() < 0.5 for _ in range(2)], r.random() < 0.3
@@ -259,6 +273,6 @@ def tables(r):
 
 
 FAMILIES = (
-    *(linear, batched, integer_weights, integer_rows, nibbles),
+    *(linear, thin, batched, integer_weights, integer_rows, nibbles),
     *(convolution, depthwise, attention, normalization, softmax, argmax, sums, tables),
 )

@@ -40,7 +40,8 @@ inline void matrix_product(Call& call) {
   if (has_few_rows(product) && has_loops) {
     // A strip of a weight with a row for each input should be wide, to read memory in long runs.
     Index share = parts(outputs, call.pool.threads * parts(outputs, call.pool.threads * 2048));
-    Index strip = right.is_transposed ? round_up(share, 64) : round_up(least(share / 2, 768), 48);
+    Index strip =
+        right.is_transposed ? round_up(share, 64) : round_up(least(parts(share, 2), 768), 48);
     return multiply_few(product, call.pool, strip,
                         [&](const FewRows& few, Index part) { loops[part](few, *weights[part]); });
   }
