@@ -14,10 +14,10 @@ from torch2xla.converters.spatial import convolution_products
 
 
 @pytest.fixture
-def channels_first_wins(monkeypatch):
+def xla_alone_wins(monkeypatch):
     def turn(trial, program):
         trial(program)
-        return 2.0 if "convolution" in program.executable.lower().as_text() else 1.0
+        return 2.0 if "torch2xla_convolution" in program.executable.lower().as_text() else 1.0
 
     monkeypatch.setattr(tuning, "_turn", turn)
     monkeypatch.setattr(tuning, "ROUNDS", 1)
@@ -31,7 +31,7 @@ def model_and_input():
 
 
 @torch.no_grad()
-def test_the_winner_is_kept_and_trials_leave_no_trace(channels_first_wins, tmp_path, caplog):
+def test_the_winner_is_kept_and_trials_leave_no_trace(xla_alone_wins, tmp_path, caplog):
     model, x = model_and_input()
 
     def outcome(**options):
@@ -46,7 +46,7 @@ def test_the_winner_is_kept_and_trials_leave_no_trace(channels_first_wins, tmp_p
 
     with caplog.at_level(logging.INFO, tuning.__name__):
         tuned, grown = outcome(mode="max-autotune")
-    assert "{'channels_last': False} takes 0.50" in caplog.text
+    assert "{'kernels': None} takes 0.50" in caplog.text
     assert grown.xla_compiles == 3
     torch.testing.assert_close(tuned, outcome()[0])
     again, grown = outcome(mode="max-autotune")
@@ -55,7 +55,7 @@ def test_the_winner_is_kept_and_trials_leave_no_trace(channels_first_wins, tmp_p
 
 
 @torch.no_grad()
-def test_a_quicker_form_that_disagrees_loses(channels_first_wins, monkeypatch, caplog):
+def test_a_quicker_form_that_disagrees_loses(xla_alone_wins, monkeypatch, caplog):
     right = convolution_products.correlate
     monkeypatch.setattr(convolution_products, "correlate", lambda *args: right(*args) * 1.01)
     model, x = model_and_input()

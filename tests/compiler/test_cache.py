@@ -169,7 +169,8 @@ def test_the_key_covers_options_versions_and_flags(folder, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"] + " --xla_cpu_ftz=false")
     assert run(folder) == MISS
     monkeypatch.setattr(key.jaxlib, "__version__", "0.0")
-    monkeypatch.setattr(key, "_installation", key._installation.__wrapped__)
+    for name in ("_installation", "library_key"):
+        monkeypatch.setattr(key, name, getattr(key, name).__wrapped__)
     assert [run(folder), run(folder)] == [MISS, HIT]
 
 
@@ -388,7 +389,8 @@ def test_a_folder_that_others_can_write_is_not_loaded(folder, part, monkeypatch)
 def test_a_copy_of_the_folder_works_with_other_cores(folder, tmp_path, monkeypatch):
     assert run(folder) == MISS
     copy, own = shutil.copytree(folder, tmp_path / "image"), torch.cpu.get_capabilities()
-    monkeypatch.setattr(key, "_installation", key._installation.__wrapped__)
+    for name in ("_installation", "library_key"):
+        monkeypatch.setattr(key, name, getattr(key, name).__wrapped__)
     for change, outcome in [({"num_logical_cores": 999}, HIT), ({"cpu_name": "another"}, MISS)]:
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda c=change: {**own, **c})
         assert run(copy) == outcome

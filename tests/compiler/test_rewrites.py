@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.helpers import assert_matches_eager, compile_strict, on_xla
 from tests.training.loops import Twins, language_loss, sgd, tiny_llama
-from torch2xla.converters.attention import cpu as attention
+from torch2xla.kernels import attention
 from torch2xla.runtime import segment
 
 
@@ -44,11 +44,13 @@ def test_repeated_key_heads():
 def test_a_padded_step_repeats_no_key_head(monkeypatch):
     heads = []
 
-    def noting(fn, key_at):
-        return lambda *args: heads.append(args[key_at].shape[1]) or fn(*args)
+    call = attention.Attention.call
 
-    monkeypatch.setattr(attention, "attend", noting(attention.attend, 2))
-    monkeypatch.setattr(attention, "attend_backward", noting(attention.attend_backward, 3))
+    def noting(self, *args):
+        heads.append(self.key.value.shape[1])
+        return call(self, *args)
+
+    monkeypatch.setattr(attention.Attention, "call", noting)
     twins = Twins(tiny_llama(num_key_value_heads=2, use_cache=False), sgd, language_loss)
     batches = [(torch.randint(64, (2, length)),) for length in (11, 14)]
     for (ids,) in batches:

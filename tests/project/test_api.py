@@ -60,6 +60,7 @@ def test_the_options_and_their_defaults():
         cache_dir=None,
         verify=False,
         xla_options={},
+        kernels=True,
         buckets=None,
         background=False,
         mode=None,

@@ -86,7 +86,7 @@ def test_projections_of_one_input_merge(dynamic, ops):
     parts = dict(q=nn.Linear(8, 8), k=nn.Linear(8, 4, bias=False), v=nn.Linear(8, 6))
     model = Model(lambda m, x: (m.q(x), m.k(x).sin(), m.v(x)), **parts)
     inputs = [torch.randn(2, n, 8) for n in (3, 5)[: 1 + dynamic]]
-    assert_frozen_matches(model, *inputs, dynamic=dynamic)
+    assert_frozen_matches(model, *inputs, dynamic=dynamic, kernels=False)
     assert ops.count(aten.addmm.default) + ops.count(aten.mm.default) == 1
 
 

@@ -34,7 +34,7 @@ def test_a_whole_model_reports_its_shapes_and_costs():
     assert program["shapes"] == ["float32[16, 64]"] and program["output_bytes"] >= 16 * 32 * 4
     assert data["flops"] == pytest.approx(2 * 16 * 64 * 32, rel=0.1)
     assert 0 < data["compile_seconds"] < data["total_seconds"]
-    assert "stablehlo.dot_general" in program["stablehlo"]
+    assert "stablehlo.custom_call @torch2xla_matrix_product" in program["stablehlo"]
     assert any(path.endswith("linear.py") for path in data["traced_files"])
     assert str(report).startswith("1 graph, 1 XLA program, 0 graph breaks, 0 fallbacks.")
 

@@ -62,8 +62,9 @@ class Attention(NamedTuple):
     is_causal: bool
     scale: float
 
-    def call(self, name: str) -> Call:
-        call, (_, heads, queries, width) = Call(name), self.query.value.shape
+    def call(self, name: str, products: int) -> Call:
+        _, heads, queries, width = self.query.value.shape
+        call = Call(name, products * self.query.value.size * self.key.value.shape[2])
         call.add_extent(self.batch)
         call.add(heads, self.key.value.shape[1])
         for stored, real in ((queries, self.queries), (self.key.value.shape[2], self.keys)):
@@ -91,7 +92,7 @@ def _by_head(rows: Array, spec: Any) -> Array:
 
 @kernel
 def fused_attention(ctx: Context, attention: Attention) -> Results:
-    call, spec = attention.call("attention"), spec_of(ctx.node)[0]
+    call, spec = attention.call("attention", 2), spec_of(ctx.node)[0]
     _add_result(call, spec)
     call.add_output(spec.shape[:3], np.float32)
     rows, logs = call.run()
@@ -102,7 +103,7 @@ def fused_attention(ctx: Context, attention: Attention) -> Results:
 def fused_attention_backward(
     ctx: Context, attention: Attention, gradient: Heads, output: Heads, logs: Array
 ) -> list[Array]:
-    call, specs = attention.call("attention_backward"), spec_of(ctx.node)
+    call, specs = attention.call("attention_backward", 5), spec_of(ctx.node)
     gradient.add_to(call)
     output.add_to(call)
     call.inputs.append(logs)
@@ -123,12 +124,15 @@ def choose(node: fx.Node) -> None:
 
     told, real_keys = extents_of(node), unfilled(operands[1], [2])[1].get(2, Extent.whole(keys))
     rank = mask and spec_of(mask).ndim
+    query, key, value = map(real_part, operands)
     attention = Attention(
-        *map(real_part, operands),  # type: ignore[arg-type]
+        query,
+        key,
+        value,
         mask and Heads.of(unfilled(mask, [rank - 2, rank - 1], None)[0]),
         told.get(0, Extent.whole(batch)),
-        *told.get(2, Extent.whole(queries)).real,
-        *real_keys.real,
+        told.get(2, Extent.whole(queries)).real[0],
+        real_keys.real[0],
         named["is_causal"],
         width**-0.5 if named["scale"] is None else named["scale"],
     )

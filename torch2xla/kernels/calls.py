@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,8 +53,9 @@ def kernel(function: F) -> F:
 
 
 class Call:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, multiply_adds: int = 0) -> None:
         self.name, self.numbers = name, [library.NAMES.index(name)]
+        self._operations = 2 * multiply_adds
         self.inputs: list[Array] = []
         self.outputs: list[jax.ShapeDtypeStruct] = []
         # From an input to the output that takes its place in memory.
@@ -129,4 +131,10 @@ class Call:
     def run(self) -> Sequence[Array]:
         name = library.PREFIX + self.name
         call = jax.ffi.ffi_call(name, self.outputs, input_output_aliases=self.aliases)
-        return call(*self.inputs, numbers=np.array(self.numbers, np.int64))
+        numbers = np.array(self.numbers, np.int64)
+        return call(*self.inputs, numbers=numbers, operations=np.int64(self._operations))
+
+
+def operations_in(compiled: jax.stages.Compiled) -> int:
+    """Those of the kernels' products, which XLA's own count leaves out."""
+    return sum(map(int, re.findall(r"operations = (\d+) : i64", compiled.as_text() or "")))

@@ -78,7 +78,8 @@ class Correlation(NamedTuple):
 
     def _call(self, name: str, x: Array) -> Call:
         """With the Patches of patches.h."""
-        call = Call(name)
+        taps = math.prod(window.taps for window in self.windows)
+        call = Call(name, math.prod(self.narrow.shape) * taps * x.shape[1] // self.groups)
         call.add_input(channels_last(x))
         call.add_extent(self.wide.batch)
         axes = zip(x.shape[2:], self.wide.sizes, self.narrow.sizes, self.windows, strict=True)

@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 
 _ROUNDINGS = {torch.bfloat16: [Step(Kind.TO_BFLOAT16)], torch.float16: [Step(Kind.TO_FLOAT16)]}
-_ARITHMETIC = {
+_ARITHMETIC: dict[Any, Kind] = {
     **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), Kind.ADD),
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), Kind.MULTIPLY),
 }

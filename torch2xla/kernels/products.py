@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ def matrix_product(
     *parts: tuple[Operand, Ending],
     after: Array | None = None,
 ) -> list[Array]:
-    call = Call("matrix_product")
+    call = Call("matrix_product", depth * sum(math.prod(ending.shape) for _, ending in parts))
     left.add_to(call, arithmetic, depth)
     call.add(arithmetic, len(left.value) if left.value.ndim == 3 else 1, len(parts))
     for right, ending in parts:
@@ -93,7 +94,7 @@ def matrix_product(
 def nibble_product(
     ctx: Context, x: Array, rows: Extent, packed: Array, group: int, factors: Array, ending: Ending
 ) -> list[Array]:
-    call = Call("nibble_product")
+    call = Call("nibble_product", x.size * len(packed))
     call.add_matrix(x, rows)
     call.inputs.append(packed)
     call.add_input(factors)
@@ -160,7 +161,7 @@ def _operands(node: fx.Node) -> tuple[Operand, Operand, list[Step]] | None:
         is_known = stored.dtype == torch.int8 and is_even and are_floats(x)
     else:
         named = arguments(node)
-        *_, bias, x, other = None, *args[:3]
+        bias, x, other = (None, *args)[-3:]
         right, dtypes = _operand(other, False), {spec_of(x).dtype, spec_of(other).dtype}
         is_known = are_floats(x, other) or dtypes == {torch.int8}
         is_known &= named.get("alpha", 1) == 1 == named.get("beta", 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -90,7 +91,7 @@ def batch_norm_training(ctx: Context, rows: Extent, *args: Any) -> Results:
         variance = column_sums(last, last, mean, mean, rows)[1] / count
         return lax.expand_dims(mean, axes), lax.expand_dims(variance, axes)
 
-    return as_results(ctx, normalization.batch_norm_values(ctx, *args, moments=moments))
+    return as_results(ctx, partial(normalization.batch_norm_values, moments=moments)(ctx, *args))
 
 
 @kernel

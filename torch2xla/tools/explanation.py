@@ -22,6 +22,7 @@ from torch2xla.graph.ops import inputs_with, placeholders, where
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.graph.symbols import evaluate
 from torch2xla.interop.trees import example_call
+from torch2xla.kernels.calls import operations_in
 from torch2xla.module import unwrap
 from torch2xla.module.pipeline import is_pipeline
 from torch2xla.options import Contract, Options
@@ -209,5 +210,5 @@ def _shape(spec: TensorSpec, bindings: dict[Any, int]) -> str:
 
 
 def _flops(compiled: Any) -> float | None:
-    flops = (compiled.cost_analysis() or {}).get("flops", 0.0)
+    flops = (compiled.cost_analysis() or {}).get("flops", 0.0) + operations_in(compiled)
     return flops if flops >= 0 else None

@@ -30,7 +30,7 @@ class Folded:
     others: list[int]
 
 
-def fold(graph: fx.Graph, weight_positions: set[int]) -> Folded:
+def fold(graph: fx.Graph, weight_positions: set[int], has_kernels: bool = False) -> Folded:
     graph = copy_of(graph)
     inputs = placeholders(graph)
     # What is written or returned belongs to the caller, and cannot be a shared constant.
@@ -39,8 +39,8 @@ def fold(graph: fx.Graph, weight_positions: set[int]) -> Folded:
     weights = {inputs[i] for i in weight_positions if not symbols_of(spec_of(inputs[i]))} - live
 
     _fold_batch_norms(graph, _constant_nodes(graph, weights, live))
-    if any(spec_of(weight).device.type != "cpu" for weight in weights):
-        # On the CPU, one kernel takes them as they are.
+    # On the CPU, one native kernel takes them as they are.
+    if not has_kernels or any(spec_of(weight).device.type != "cpu" for weight in weights):
         _merge_projections(graph, _constant_nodes(graph, weights, live))
     constant = _constant_nodes(graph, weights, live)
     remove_unused(graph, constant - weights)

@@ -48,6 +48,7 @@ EXPORTED XLA_FFI_Error* torch2xla_kernel(XLA_FFI_CallFrame* frame) {
   char *inputs[kMostBuffers], *outputs[kMostBuffers];
   addresses(frame->args.args, frame->args.size, inputs);
   addresses(frame->rets.rets, frame->rets.size, outputs);
+  // The attributes come sorted by name, and "numbers" is the first.
   auto* numbers = (const int64_t*)((XLA_FFI_Array*)frame->attrs.attrs[0])->data;
   Call call(numbers, inputs, outputs, {count_threads(frame), frame, schedule});
   try {

@@ -138,7 +138,7 @@ class FrozenGraph:
                 return self._frozen  # another thread got here first
             else:
                 positions = set(self._frozen.folded.weights).difference(live)
-            folded = fold(self.graph, positions)
+            folded = fold(self.graph, positions, self._options.kernels)
             self._frozen = _Frozen(folded, self._build(folded.main), inputs)
             return self._frozen
 
