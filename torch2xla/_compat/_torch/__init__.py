@@ -235,11 +235,13 @@ def _seal_flag(storage: torch.UntypedStorage) -> ctypes.c_bool:
     return ctypes.c_bool.from_address(storage._cdata + 61)
 
 
-def is_watched(storage: torch.UntypedStorage) -> bool:
+def is_watched(storage: torch.UntypedStorage, tensor: torch.Tensor | None = None) -> bool:
+    """A `tensor` on that storage saves making one."""
     # NumPy marks memory as not resizable, and one of its arrays can write without asking.
     if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2:
         return False
-    return torch._C._is_cow_tensor(bytes_of(storage))  # type: ignore[attr-defined]
+    tensor = bytes_of(storage) if tensor is None else tensor
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def watch_for_writes(storage: torch.UntypedStorage) -> bool:

@@ -57,13 +57,16 @@ struct Extent {
 
   // Where each of `n` real entries lies, from the `first` on.
   APART void place(Index first, Index n, Index* places) const {
+    if (factors == 1) {
+      for (Index i = 0; i < n; i++) places[i] = first + i;
+      return;
+    }
     for (Index i = 0, run = real[factors - 1]; i < n;) {
       Index rest = first + i, start = 0, step = 1;
       for (Index f = factors - 1; f > 0; step *= padded[f], rest /= real[f--])
         start += rest % real[f] * step;
       start += rest * step;
-      for (Index end = factors > 1 ? least(n, i + run - (first + i) % run) : n; i < end;)
-        places[i++] = start++;
+      for (Index end = least(n, i + run - (first + i) % run); i < end;) places[i++] = start++;
     }
   }
 

@@ -6,14 +6,18 @@
 #include "patches.h"
 
 // A job has so many pixels, and up to so many channels.
-constexpr Index kDepthwisePixels = 32, kDepthwiseChannels = 192;
+constexpr Index kDepthwisePixels = 64, kDepthwiseChannels = 192;
 
+// For eight pixels. Meanwhile it asks for what the next eight read through the `fresh` taps.
 template <bool kIsWhole>
 INLINE void add_taps(const float* const* starts, Index taps, const float* weights, Index channel,
-                     Index count, float* sums) {
+                     Index count, uint64_t fresh, float* sums) {
   constexpr Index kAtOnce = 8;
   Floats parts[kAtOnce] = {};
   for (Index tap = 0; tap < taps; tap++, starts += kDepthwisePixels) {
+    if (fresh >> least(taps - 1 - tap, 63) & 1) {
+      UNROLLED for (int i = 0; i < kAtOnce; i++) ask_for<true>(starts[kAtOnce + i], 4 * channel);
+    }
     Floats weight = load(weights + tap * kDepthwiseChannels + channel);
     UNROLLED for (int i = 0; i < kAtOnce; i++) {
       parts[i] =
@@ -30,6 +34,11 @@ inline void depthwise(Call& call) {
   Matrix weight(call);
   Ending ending(call);
   const Index taps = patches.taps(), strips = parts(patches.rows, kDepthwisePixels);
+  // Counted from the last tap: those that reach pixels which no earlier window has.
+  uint64_t fresh = 0;
+  for (Index y = 0; y < patches.down.stride; y++)
+    for (Index x = 0; x < patches.across.stride; x++)
+      fresh |= uint64_t{1} << least(y * patches.across.taps + x, 62);
   const Index count = strips * parts(patches.channels, kDepthwiseChannels);
   Index threads = call.pool.threads_for(8. * patches.rows * patches.columns);
   parallel(call.pool, threads, count, [&](Jobs& jobs) {
@@ -60,10 +69,11 @@ inline void depthwise(Call& call) {
       for (Index i = 0; i < pixels; i += 8) {
         upcoming.ask_for_rows(8);
         float* to = sums + i * kDepthwiseChannels;
+        const uint64_t next = i + 8 < pixels ? fresh : 0;
         Index c = 0;
         for (; c + kLanes <= channels; c += kLanes)
-          add_taps<true>(starts + i, taps, weights, c, 0, to);
-        if (c < channels) add_taps<false>(starts + i, taps, weights, c, channels - c, to);
+          add_taps<true>(starts + i, taps, weights, c, 0, next, to);
+        if (c < channels) add_taps<false>(starts + i, taps, weights, c, channels - c, next, to);
       }
       ending.finish(tile);
     }

@@ -14,6 +14,8 @@ struct Tile {
 
 class Ending {
  public:
+  Ending(const Ending&) = delete;
+
   // `rows` says which rows of the result are real. Each has `width` entries.
   APART explicit Ending(Call& call)
       : rows(call), width(call.number()), type_(call.type()), data_(call.output()) {
@@ -27,6 +29,14 @@ class Ending {
         step.first = call.real(), step.second = call.real();
       }
     }
+    if (type_ != Type::kFloat32) return;
+    if (ends_with(Kind::kClamp, Shape::kNumbers)) clamp_ = &steps_[--count_];
+    if (ends_with(Kind::kAdd, Shape::kPerEntry))
+      residual_ = (const float*)steps_[--count_].operand.data;
+    if (ends_with(Kind::kAdd, Shape::kPerColumn))
+      shift_ = (const float*)steps_[--count_].operand.data;
+    if (ends_with(Kind::kMultiply, Shape::kPerColumn))
+      scale_ = (const float*)steps_[--count_].operand.data;
   }
 
   APART void finish(Tile tile) const {
@@ -41,7 +51,7 @@ class Ending {
   APART void announce(const Tile& tile, const char** addresses, Upcoming& upcoming) const {
     Index places[kMostRows], count = least(tile.rows, kMostRows), bytes = bytes_of(type_);
     rows.place(tile.row, count, places);
-    const char* other = nullptr;
+    const char* other = (const char*)residual_;
     for (Index i = 0; i < count_; i++)
       if (steps_[i].shape == Shape::kPerEntry && steps_[i].operand.type == type_)
         other = steps_[i].operand.data;
@@ -92,6 +102,12 @@ class Ending {
     float first, second;
   };
 
+  bool ends_with(Kind kind, Shape shape) const {
+    const Step& last = steps_[most(count_ - 1, 0)];
+    return count_ && last.kind == kind && last.shape == shape &&
+           (shape == Shape::kNumbers || last.operand.type == Type::kFloat32);
+  }
+
   static Matrix floats_at(const float* data, Index count, Index pitch) {
     Input entries;
     entries.type = Type::kFloat32, entries.data = (const char*)data;
@@ -102,15 +118,46 @@ class Ending {
     Index places[kMostRows];
     rows.place(tile.row, tile.rows, places);
     for (Index i = 0; i < count_; i++) apply(steps_[i], tile, places);
-    Type type = type_;
-    char* data = data_;
-    const auto [sums, pitch, _, count, column, columns] = tile;
-    const Index whole = type == Type::kFloat32 ? columns / kLanes * kLanes : 0, apart = width;
-    for (Index row = 0; row < count; row++) {
-      const float* from = sums + row * pitch;
-      Index start = places[row] * apart + column, i = 0;
-      for (; i < whole; i += kLanes) save((float*)data + start + i, load(from + i));
-      for (; i < columns; i += kLanes) save(type, data, start + i, load(from + i), columns - i);
+    if (type_ == Type::kFloat32) {
+      Index i = 0;
+      for (; i + 4 * kLanes <= tile.columns; i += 4 * kLanes) write<4>(tile, places, i, kLanes);
+      for (; i + kLanes <= tile.columns; i += kLanes) write<1>(tile, places, i, kLanes);
+      if (i < tile.columns) write<1>(tile, places, i, tile.columns - i);
+      return;
+    }
+    for (Index row = 0; row < tile.rows; row++) {
+      const float* from = tile.data + row * tile.pitch;
+      for (Index i = 0, start = places[row] * width + tile.column; i < tile.columns; i += kLanes)
+        save(type_, data_, start + i, load(from + i), tile.columns - i);
+    }
+  }
+
+  // A strip of vectors that each have `count` columns, from the tile's `first` column on.
+  template <int kVectors>
+  INLINE void write(Tile tile, const Index* places, Index first, Index count) const {
+    const Index column = tile.column + first, apart = width;
+    const float *residual = residual_, *from = tile.data + first;
+    const bool scales = scale_, shifts = shift_, clamps = clamp_;
+    const Floats low = spread(clamps ? clamp_->first : 0),
+                 high = spread(clamps ? clamp_->second : 0);
+    Floats scale[kVectors] = {}, shift[kVectors] = {};
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      if (scales) scale[v] = load(scale_ + column + v * kLanes, count);
+      if (shifts) shift[v] = load(shift_ + column + v * kLanes, count);
+    }
+    float* to = (float*)data_;
+    for (Index row = 0; row < tile.rows; row++, from += tile.pitch) {
+      const Index start = places[row] * apart + column;
+      Floats x[kVectors];
+      auto each = [&](auto step) __attribute__((always_inline)) {
+        UNROLLED for (int v = 0; v < kVectors; v++) step(x[v], v, start + v * kLanes);
+      };
+      each([&](Floats& y, int v, Index) { y = load(from + v * kLanes); });
+      if (scales) each([&](Floats& y, int v, Index) { y *= scale[v]; });
+      if (shifts) each([&](Floats& y, int v, Index) { y += shift[v]; });
+      if (residual) each([&](Floats& y, int, Index at) { y += load(residual + at, count); });
+      if (clamps) each([&](Floats& y, int, Index) { y = clamped(y, low, high); });
+      each([&](Floats& y, int, Index at) { save(to + at, y, count); });
     }
   }
 
@@ -154,8 +201,7 @@ class Ending {
         return combine(step, tile, places, [](Floats x, Floats y) { return x * y; });
       case Kind::kClamp:
         return map(tile, [low = spread(step.first), high = spread(step.second)](Floats x) {
-          x = larger(low, x);
-          return high < x ? high : x;
+          return clamped(x, low, high);
         });
       case Kind::kGelu:
         return map(tile, [](Floats x) { return gelu(x); });
@@ -176,4 +222,7 @@ class Ending {
   char* data_;
   Index count_;
   Step steps_[kMostSteps];
+  // The commonest last steps, in their usual order, are done on the way out.
+  const float *scale_ = nullptr, *shift_ = nullptr, *residual_ = nullptr;
+  const Step* clamp_ = nullptr;
 };

@@ -24,6 +24,12 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 
+// It keeps NaN.
+INLINE Floats clamped(Floats x, Floats low, Floats high) {
+  x = larger(low, x);
+  return high < x ? high : x;
+}
+
 INLINE Floats sigmoid(Floats x) {
   Floats small = exponential(-magnitude(x));
   return (x < 0 ? small : spread(1)) / (1 + small);

@@ -16,10 +16,10 @@ from torch2xla._compat import _torch
 _STAMP = "_torch2xla_stamp"
 
 
-def stamp(storage: torch.UntypedStorage) -> int:
-    """Differs from an earlier stamp if the storage's bytes do."""
+def stamp(storage: torch.UntypedStorage, tensor: torch.Tensor | None = None) -> int:
+    """Differs from an earlier stamp if the storage's bytes do. A `tensor` on it saves time."""
     known = getattr(storage, _STAMP, None)
-    if known is not None and _torch.is_watched(storage):
+    if known is not None and _torch.is_watched(storage, tensor):
         return known
     with _torch.neutral_dispatch():
         whole = _torch.bytes_of(storage)

@@ -184,7 +184,7 @@ class _Constants:
 
 
 def _mark(buffer: Tensor) -> int:
-    return changes.stamp(buffer.untyped_storage())
+    return changes.stamp(buffer.untyped_storage(), buffer)
 
 
 def _drop(owner: weakref.ref[_Frozen], key: tuple[int, ...]) -> None:
