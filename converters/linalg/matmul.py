@@ -28,6 +28,9 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     is_bfloat16 = ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2
     if is_bfloat16 and a.shape[0] == 1:
         return by_weight_as_stored(ctx, a, b, widened(a.dtype))
+    if ctx.platform == "cpu" and b.ndim > 2:
+        # XLA has no bfloat16 kernel for a batch into which it has moved a transpose late.
+        a, b = widen(a), widen(b)
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
     if not _is_few_rows_by_weight(ctx, a, b):

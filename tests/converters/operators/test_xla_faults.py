@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import torch2xla
 from tests.converters.operators.checks import EXACT, assert_all_match
-from tests.helpers import assert_matches_eager, compile_strict, on_xla
+from tests.helpers import assert_matches_eager, compile_strict, on_xla, relative_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -154,3 +154,16 @@ def test_bytes_are_resized_with_eagers_rounding_at_every_size(mode):
         x = torch.randint(256, shape, dtype=torch.uint8)
         with on_xla():
             torch.testing.assert_close(compiled(x), resized(x))
+
+
+def test_the_gradients_of_a_padded_batch_of_bfloat16_products():
+    def product(a, b):
+        return torch.bmm(a, b.mT[:1].expand(3, -1, -1))
+
+    a, b = (torch.randn(3, n, 48).bfloat16().requires_grad_() for n in (35, 32))
+    expected = torch.autograd.grad(product(a, b).float().square().sum(), (a, b))
+    torch._dynamo.maybe_mark_dynamic(a, 1)
+    with on_xla():
+        y = compile_strict(product, kernels=False)(a, b)
+        actual = torch.autograd.grad(y.float().square().sum(), (a, b))
+    assert all(relative_error(*pair) < 0.02 for pair in zip(actual, expected, strict=True))
