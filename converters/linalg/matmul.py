@@ -11,6 +11,9 @@ from torch2xla.converters.context import Context
 from torch2xla.converters.dtypes import cast, is_float, widen, widened
 from torch2xla.converters.linalg import narrow
 from torch2xla.converters.registry import aten, converter
+from torch2xla.graph import padded_ops
+from torch2xla.graph.ops import arguments
+from torch2xla.graph.spec import spec_of
 
 # Up to this many rows, the CPU multiplies faster with the weight on the left.
 FEW_ROWS = 128
@@ -28,8 +31,8 @@ def product(ctx: Context, a: Array, b: Array) -> Array:
     is_bfloat16 = ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and a.ndim == b.ndim == 2
     if is_bfloat16 and a.shape[0] == 1:
         return by_weight_as_stored(ctx, a, b, widened(a.dtype))
-    if ctx.platform == "cpu" and b.ndim > 2:
-        # XLA has no bfloat16 kernel for a batch into which it has moved a transpose late.
+    if ctx.platform == "cpu" and b.dtype == jnp.bfloat16 and (b.ndim > 2 or _is_left_turned(ctx)):
+        # XLA has no bfloat16 kernel for a product into which it has moved that transpose late.
         a, b = widen(a), widen(b)
     if _is_row_by_large_plain_weight(ctx, a, b):
         return _row_by_blocks(a, b)
@@ -78,6 +81,14 @@ def _row_by_blocks(row: Array, b: Array) -> Array:
     """XLA would give each thread some columns. With blocks of rows, each reads memory in order."""
     parts = contract(row.reshape(-1, 1, BLOCK_ROWS), b.reshape(-1, BLOCK_ROWS, b.shape[1]))
     return lax.reduce_sum(parts, (0,))
+
+
+def _is_left_turned(ctx: Context) -> bool:
+    named = arguments(ctx.node)
+    left = named.get("mat1") or named.get("mat") or named["self"]
+    while left.target is padded_ops.filled:
+        left = left.args[0]
+    return spec_of(left).stride[-1] != 1
 
 
 def _is_transposed(ctx: Context, b: Array) -> bool:

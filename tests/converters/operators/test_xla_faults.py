@@ -156,9 +156,10 @@ def test_bytes_are_resized_with_eagers_rounding_at_every_size(mode):
             torch.testing.assert_close(compiled(x), resized(x))
 
 
-def test_the_gradients_of_a_padded_batch_of_bfloat16_products():
+@pytest.mark.parametrize("is_batch", [True, False])
+def test_the_gradients_of_padded_bfloat16_products(is_batch):
     def product(a, b):
-        return torch.bmm(a, b.mT[:1].expand(3, -1, -1))
+        return torch.bmm(a, b.mT[:1].expand(3, -1, -1)) if is_batch else a @ b[0].T
 
     a, b = (torch.randn(3, n, 48).bfloat16().requires_grad_() for n in (35, 32))
     expected = torch.autograd.grad(product(a, b).float().square().sum(), (a, b))
