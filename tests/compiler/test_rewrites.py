@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.helpers import assert_matches_eager, compile_strict, on_xla
 from tests.training.loops import Twins, language_loss, sgd, tiny_llama
+from torch2xla.converters.attention import cpu
 from torch2xla.kernels import attention
 from torch2xla.runtime import segment
 
@@ -78,7 +79,7 @@ def test_a_table_of_sines_is_computed_once(dtype):
 
 @pytest.mark.parametrize("scores", [1, 300])
 def test_attention_in_blocks(monkeypatch, scores):
-    monkeypatch.setattr(attention, "BLOCK_SCORES", scores)
+    monkeypatch.setattr(cpu, "BLOCK_SCORES", scores)
 
     def fn(q, k, v, masks):
         attend = F.scaled_dot_product_attention
@@ -90,8 +91,8 @@ def test_attention_in_blocks(monkeypatch, scores):
 
 
 def test_one_long_head_in_blocks_of_queries(monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_SCORES", 1)
-    monkeypatch.setattr(attention, "ROW_SCORES", 1)
+    monkeypatch.setattr(cpu, "BLOCK_SCORES", 1)
+    monkeypatch.setattr(cpu, "ROW_SCORES", 1)
 
     def fn(q, k, v, masks):
         return [F.scaled_dot_product_attention(q, k, v, m, enable_gqa=True) for m in masks]
