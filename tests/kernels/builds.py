@@ -6,6 +6,7 @@ import subprocess
 
 import jax
 import numpy as np
+from jax.lax import bitcast_convert_type as bitcast
 
 from torch2xla.kernels import library
 
@@ -53,16 +54,13 @@ class Build:
             )
             first, second = (self._ask(_numbers(count) + request) for count in self.THREADS)
             assert first == second, "the result depends on the number of threads"
-            parts = np.split(np.frombuffer(first, np.uint8), np.cumsum(sizes)[:-1])
-            pairs = zip(parts, call.outputs, strict=True)
-            return [part.view(x.dtype).reshape(x.shape) for part, x in pairs]
+            return np.split(np.frombuffer(first, np.uint8), np.cumsum(sizes)[:-1])
 
-        # Outside 64-bit mode, a callback would narrow the sizes.
-        raw = (
-            jax.lax.bitcast_convert_type(x, np.int32) if x.dtype == np.int64 else x
-            for x in call.inputs
-        )
-        return jax.pure_callback(replay, call.outputs, *raw)
+        # Outside 64-bit mode, a callback would narrow int64.
+        inputs = (bitcast(x, np.int32) if x.dtype == np.int64 else x for x in call.inputs)
+        shapes = [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes]
+        pairs = zip(jax.pure_callback(replay, shapes, *inputs), call.outputs, strict=True)
+        return [bitcast(raw.reshape(*x.shape, -1), x.dtype) for raw, x in pairs]
 
 
 def _numbers(*numbers):
