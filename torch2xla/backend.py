@@ -18,7 +18,7 @@ def xla_jax(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return compile_dynamo_graph(module, example_inputs, parse_options(options, mode))
+    return compile_dynamo_graph(module, example_inputs, parse_options(options, mode)).run
 
 
 # torch.compiler.reset() calls this.

@@ -58,8 +58,8 @@ def test_the_graphs_are_those_of_an_ordinary_trace(work, monkeypatch):
     def traced_ops():
         found = Counter()
 
-        def build(graph):
-            for node in graph.nodes:
+        def build(outline):
+            for node in outline.graph.nodes:
                 origin, spec = facts(node).origin, facts(node).spec
                 if node.op == "call_function" and origin.op.split(".")[1] in ("addmm", "mm", "sin"):
                     found[origin.op, origin.module_path, str(spec)] += 1

@@ -22,6 +22,8 @@ class Stats:
     """For each op that XLA could not take, how often it ran in PyTorch."""
     compile_seconds: float = field(default=0.0, compare=False)
     """How long callers have waited for tracing, compiling and the disk cache."""
+    traces: int = 0
+    """Python frames that Dynamo traced for `wrap` and `train_step`."""
 
 
 _lock = threading.Lock()
@@ -56,4 +58,5 @@ def stats() -> Stats:
             torch_calls=_events["torch_calls"],
             fallback_ops=dict(_fallback_ops),
             compile_seconds=_seconds_waited,
+            traces=_events["traces"],
         )

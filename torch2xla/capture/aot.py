@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,11 +13,15 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot, autograd
 from torch2xla.capture import replaying
+from torch2xla.capture.blocks import example
 from torch2xla.capture.checkpointing import save_random_draws
 from torch2xla.capture.mending import mend_tensorified
+from torch2xla.capture.packed import PackedModule
 from torch2xla.capture.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.capture.whole_ops import keep_ops_whole
-from torch2xla.compiler.cache.traces import TraceCache
+from torch2xla.compiler.cache.coverage import is_quantized
+from torch2xla.compiler.cache.outlines import WholeOutline
+from torch2xla.compiler.cache.traces import UNCOVERED, TraceCache
 from torch2xla.compiler.passes.decompositions import before_padding
 from torch2xla.errors import Error, user_line
 from torch2xla.graph.capture import capture, stack_trace
@@ -32,6 +37,32 @@ from torch2xla.runtime.compiled_graph import Build, Run
 from torch2xla.runtime.overlap import shares_memory, while_overlapping_alike
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
+_IN_TORCH = "its graph runs in PyTorch"
+_WRAPPED = (
+    "its graph returns a view of another result or of an input, changes an input that needs a "
+    "gradient, trains beside quantized weights, or has other tensor subclasses"
+)
+
+
+@dataclass(frozen=True)
+class Lasting:
+    """All that it takes to run a Dynamo graph in a later process."""
+
+    traced: Traced
+    module: PackedModule
+    line: str | None
+
+    def link(self, inputs: Sequence[Any], build: Build, options: Options) -> Callable[..., Any]:
+        replay = Replay(self.module, inputs, self.line, options.strict)
+        run = as_callable(self.traced, _runs(self.traced, build), inputs, replay)
+        return fallback.guarded(run, self.module, options.strict)
+
+
+class Aten(NamedTuple):
+    run: Callable[..., Any]
+    # A string says why a later process would have to trace again.
+    lasting: Lasting | str
+    digest: str | None = None
 
 
 def traced_or_in_torch(
@@ -40,7 +71,7 @@ def traced_or_in_torch(
     build: Build,
     options: Options,
     weights: Collection[int],
-) -> Callable[..., Any]:
+) -> Aten:
     if (name := aot.function_inlined_under_grad(module)) is not None:
         cause = f"Under torch.func's gradients, Dynamo would ignore the backward of {name}."
         fallback.announce(fallback.Reason(cause, line=_first_line(module)), options.strict)
@@ -48,13 +79,15 @@ def traced_or_in_torch(
     try:
         if _hides_a_gradient(module):
             reason = fallback.INTERMEDIATE._replace(line=_first_line(module))
-            return fallback.instead(module, reason, options.strict)
-        compiled = to_aten(module, inputs, build, options, weights)
-        return fallback.guarded(compiled, module, options.strict)
+            return Aten(fallback.instead(module, reason, options.strict), _IN_TORCH)
+        found = to_aten(module, inputs, build, options, weights)
+        return found._replace(run=fallback.guarded(found.run, module, options.strict))
     except (Error, *aot.FOR_DYNAMO):
         raise
     except Exception as error:
-        return fallback.untraced(module, error, _first_line(module), options.strict)
+        return Aten(
+            fallback.untraced(module, error, _first_line(module), options.strict), _IN_TORCH
+        )
     finally:
         autograd.make_eager(module)
 
@@ -77,7 +110,7 @@ def to_aten(
     build: Build,
     options: Options,
     weights: Collection[int] = (),
-) -> Callable[..., Any]:
+) -> Aten:
     """The Dynamo graph as a differentiable callable that runs what `build` makes."""
     keep_ops_whole(module, options)
     replay = Replay(module, inputs, _first_line(module), options.strict)
@@ -85,19 +118,37 @@ def to_aten(
     if shares_memory(inputs):
         with aot.views_by_strides():
             run = tracer.trace(module, inputs)
-        return while_overlapping_alike(run, module, inputs) if tracer.has_merged else run
-    if any(type(value) not in _PLAIN_TYPES for value in inputs) or _torch.transforms_active():
-        return tracer.trace(module, inputs)
+        run = while_overlapping_alike(run, module, inputs) if tracer.has_merged else run
+        return Aten(run, "two of its tensors share memory")
+    parts = list(map(_torch.paths_to_parts, inputs))
+    others = [value for value in inputs if type(value) not in _PLAIN_TYPES]
+    if (
+        not all(map(is_quantized, others))
+        or _gives_a_subclass(module)
+        or _torch.transforms_active()
+    ):
+        return Aten(tracer.trace(module, inputs), _WRAPPED)
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
-        forward, *backward = traced.graphs
-        runs = [build(forward), *(Backward(graph, build) for graph in backward)]
-        return as_callable(traced, runs, inputs, replay)
-    wrapped = tracer.trace(module, inputs, is_plain=True)
-    if (traced := tracer.without_wrappers(len(inputs))) is None:
-        return wrapped
-    cache.store(traced)
-    return as_callable(traced, tracer.runs, inputs, replay)
+        runs = _runs(traced, build)
+    else:
+        wrapped = tracer.trace(module, inputs, is_plain=not others)
+        if (traced := tracer.without_wrappers(parts)) is None:
+            return Aten(wrapped, _WRAPPED)
+        cache.store(traced)
+        runs = tracer.runs
+    lasting = Lasting(traced, PackedModule(module), replay.line) if cache.digest else UNCOVERED
+    return Aten(as_callable(traced, runs, inputs, replay), lasting, cache.digest)
+
+
+def _gives_a_subclass(module: fx.GraphModule) -> bool:
+    results = map(example, module.graph.output_node().all_input_nodes)
+    return any(hasattr(result, "__tensor_flatten__") for result in results)
+
+
+def _runs(traced: Traced, build: Build) -> list[Any]:
+    forward, *backward = traced.outlines
+    return [build(forward), *(Backward(outline, build) for outline in backward)]
 
 
 class _Tracer:
@@ -106,7 +157,7 @@ class _Tracer:
     def __init__(self, build: Build, weights: Collection[int], replay: Replay) -> None:
         self._build, self._weights, self._replay = build, weights, replay
         self._handover = Handover()
-        self._graphs: list[fx.Graph] = []
+        self._outlines: list[WholeOutline] = []
         self.runs: list[Any] = []
         self.has_merged = False
         self._first_saved: int | None = None
@@ -123,7 +174,7 @@ class _Tracer:
         decompositions = before_padding() if is_symbolic else None
 
         def trace(inputs: Sequence[Any]) -> Callable[..., Any]:
-            self._graphs, self.runs, self._first_saved = [], [], None
+            self._outlines, self.runs, self._first_saved = [], [], None
             return aot.trace(
                 module,
                 inputs,
@@ -138,15 +189,17 @@ class _Tracer:
             return wrapped
         return hooked(wrapped, self._replay, dict.fromkeys(self._written, True), self._handover)
 
-    def without_wrappers(self, input_count: int) -> Traced | None:
+    def without_wrappers(self, parts: list[list[str]]) -> Traced | None:
         """The graphs, if calling them is all that AOTAutograd's run-time wrappers would do."""
         needs_backward = self._first_saved is not None
-        if self._differentiable is None or len(self._graphs) != 1 + needs_backward:
+        if self._differentiable is None or len(self._outlines) != 1 + needs_backward:
             return None
         tracked = [i for i, wanted in enumerate(self._differentiable) if wanted and needs_backward]
         tangents = dict(zip(tracked, self._tangent_strides, strict=False))
-        traced = Traced(self._graphs, tangents, self._written, len(self._draws))
-        is_whole = len(tracked) == len(self._tangent_strides) and traced.is_consistent(input_count)
+        traced = Traced(
+            self._outlines, self._first_saved, tangents, self._written, len(self._draws), parts
+        )
+        is_whole = len(tracked) == len(self._tangent_strides) and traced.is_consistent()
         return traced if is_whole else None
 
     def _partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -171,16 +224,16 @@ class _Tracer:
         if self._first_saved is not None:
             self._written = replaying.written_inputs(graph, aot.written_inputs(module))
             replaying.return_draws(graph, self._draws)
-        run = self._build(graph)
-        return self._boxed(graph, run, partial(self._handover.forward, run, len(self._draws)))
+        run = self._build(outline := WholeOutline(graph))
+        return self._boxed(outline, run, partial(self._handover.forward, run, len(self._draws)))
 
     def _backward(self, module: fx.GraphModule, _: Any) -> Run:
         self._tangent_strides = list(map(aot.traced_strides, tangents_of(module.graph)))
-        run = Backward(capture(module, self._weights), self._build)
-        return self._boxed(run.graph, run, partial(self._handover.backward, run))
+        run = Backward(outline := WholeOutline(capture(module, self._weights)), self._build)
+        return self._boxed(outline, run, partial(self._handover.backward, run))
 
-    def _boxed(self, graph: fx.Graph, run: Any, for_wrappers: Any) -> Run:
-        self._graphs.append(graph)
+    def _boxed(self, outline: WholeOutline, run: Any, for_wrappers: Any) -> Run:
+        self._outlines.append(outline)
         self.runs.append(run)
         for_wrappers._boxed_call = True
         return for_wrappers

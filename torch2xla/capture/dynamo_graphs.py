@@ -11,7 +11,8 @@ from torch import SymInt, fx
 
 from torch2xla._compat import _torch
 from torch2xla._support.waiting import waiting
-from torch2xla.capture.aot import traced_or_in_torch
+from torch2xla.capture.aot import Lasting, traced_or_in_torch
+from torch2xla.capture.linked import Linked
 from torch2xla.capture.mending import mend
 from torch2xla.compiler.cache import library
 from torch2xla.compiler.cache.outlines import Outline
@@ -20,6 +21,7 @@ from torch2xla.runtime import fallback, segment
 from torch2xla.runtime.compiled_graph import Build, CompiledGraph, Run
 from torch2xla.runtime.verification.verify import VerifiedGraph
 from torch2xla.runtime.weights import declaring, frozen, moving
+from torch2xla.runtime.weights.declaring import Inputs
 
 
 def reset() -> None:
@@ -28,9 +30,9 @@ def reset() -> None:
     frozen.forget_snapshot()
 
 
-def build_graph(graph: fx.Graph | Outline, options: Options, contract: Contract) -> Run:
+def build_graph(outline: Outline, options: Options, contract: Contract) -> Run:
     """What runs a captured graph, for every entry point."""
-    compiled = CompiledGraph(graph, options, contract)
+    compiled = CompiledGraph(outline, options, contract)
     return VerifiedGraph(compiled) if options.verify else compiled
 
 
@@ -40,31 +42,67 @@ def compile_dynamo_graph(
     options: Options,
     contract: Contract | None = None,
     builder: Callable[..., Run] = build_graph,
-) -> Callable[..., Any]:
+) -> Linked:
     """`builder` is for a caller that wants to see the graphs."""
     library.start_if_likely(options)
-    example_inputs = mend(module, example_inputs, options.strict)
-    goes_on_in_torch = _torch.ends_in_graph_break(module)
-    contract = replace(contract or Contract(), resizable_results=goes_on_in_torch)
-    build: Build = partial(builder, options=options, contract=contract)
-    weights = declaring.weight_positions(module, example_inputs)
-    placement = declaring.placement_of(example_inputs, options)
-    if placement is not None:
-        # The weights are laid out once there in any case, so freeze has no effect.
-        names = declaring.weight_names(module, example_inputs, options, placement)
-    elif options.freeze:
+    inputs = Inputs.of(module, mend(module, example_inputs, options.strict))
+    contract = replace(contract or Contract(), resizable_results=_torch.ends_in_graph_break(module))
+    is_symbolic = any(isinstance(value, SymInt) for value in inputs.values)
+    weights = _Weights(inputs, options, contract, is_symbolic, builder)
+    if weights.is_frozen:
         frozen.refuse_gradients(module)
-        frozen.snapshot_models(module, weights, options)
-        build = partial(frozen.FrozenGraph, build=build, options=options)
-    else:
-        # Before autograd holds the parameters, their old memory can still be let go.
-        moving.realign([example_inputs[position] for position in weights])
+    weights.prepare()
     with waiting(f"tracing {len(module.graph.nodes):,} calls to aten ops"):
-        run = traced_or_in_torch(module, example_inputs, build, options, weights)
-    if placement is not None:
-        is_padded = options.new_shapes == "auto" and any(
-            isinstance(x, SymInt) for x in example_inputs
+        run, lasting, digest = traced_or_in_torch(
+            module, inputs.values, weights.build, options, inputs.weights()
         )
-        checks_batch = not (is_padded or contract.disposable_state)
-        run = declaring.on_device(run, names, placement, checks_batch)
-    return declaring.fetching(run, placement is not None, options.verify, goes_on_in_torch)
+    if isinstance(lasting, str):
+        return Linked(weights.around(run), lasting)
+    return Linked(weights.around(run), partial(_relink, lasting, contract, is_symbolic), digest)
+
+
+def _relink(
+    lasting: Lasting, contract: Contract, is_symbolic: bool, inputs: Inputs, options: Options
+) -> Callable[..., Any]:
+    weights = _Weights(inputs, options, contract, is_symbolic, build_graph)
+    weights.prepare()
+    return weights.around(lasting.link(inputs.values, weights.build, options))
+
+
+class _Weights:
+    """Has a graph's weights placed on a device, frozen, or read where they lie."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        options: Options,
+        contract: Contract,
+        is_symbolic: bool,
+        builder: Callable[..., Run],
+    ) -> None:
+        self._inputs, self._options, self._contract = inputs, options, contract
+        self._is_padded = is_symbolic and options.new_shapes == "auto"
+        self._placement = declaring.placement_of(inputs.values, options)
+        # On a device the weights are laid out once in any case, so freeze has no effect.
+        self.is_frozen = options.freeze and self._placement is None
+        self.build: Build = partial(builder, options=options, contract=contract)
+        if self.is_frozen:
+            self.build = partial(frozen.FrozenGraph, build=self.build, options=options)
+
+    def prepare(self) -> None:
+        inputs = self._inputs
+        if self._placement is not None:
+            self._names = declaring.weight_names(inputs, self._options, self._placement)
+        elif self.is_frozen:
+            frozen.snapshot_models(inputs, self._options)
+        else:
+            # Before autograd holds the parameters, their old memory can still be let go.
+            moving.realign([inputs.values[position] for position in inputs.weights()])
+
+    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        placement, contract = self._placement, self._contract
+        if placement is not None:
+            checks_batch = not (self._is_padded or contract.disposable_state)
+            run = declaring.on_device(run, self._names, placement, checks_batch)
+        is_placed = placement is not None
+        return declaring.fetching(run, is_placed, self._options.verify, contract.resizable_results)

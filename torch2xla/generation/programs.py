@@ -16,7 +16,10 @@ from torch2xla._compat._torch import dynamo, pytree
 from torch2xla._support.bounded import BoundedTable
 from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.compiler import Entry
+from torch2xla.capture.dynamo.frames import Backend
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.capture.linked import Linked, Run
+from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.errors import summary
 from torch2xla.generation.evidence import (
     Axis,
@@ -143,7 +146,13 @@ def _whole(settings: Settings) -> Settings:
 
 
 def _entry(request: Request, settings: Settings, check: Callable[..., Any]) -> Entry:
-    return Entry(request.step, settings, check, _while_tracing)
+    return Entry(request.step, settings, Backend(check, partial(_purpose, check), _while_tracing))
+
+
+def _purpose(check: Callable[..., Any]) -> Any:
+    request, evidence, _ = _current.get()
+    axes = sorted(axis.name for axis in request.padded) if check is _proved else None
+    return "generate", request.repeats, evidence.needs_proof, evidence.foreign, axes
 
 
 def _tensors(args: Any) -> Iterator[tuple[str, Tensor]]:
@@ -167,13 +176,15 @@ def _while_tracing() -> Iterator[None]:
         yield
 
 
-def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
+def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Linked:
     """Compiles a step that was traced at sizes of its own, if only transformers' code ran."""
-    run = _compiled(module, examples, options)
-    traced = _current.get()[0]
-    is_whole = dynamo.is_whole_frame(module, traced.step)
-    is_hidden = not is_whole and has_patches(traced.args[0])
-    if all(map(is_library_code, dynamo.traced_code())) and not is_hidden:
+    linked = _compiled(module, examples, options)
+    is_whole = dynamo.is_whole_frame(module, _current.get()[0].step)
+    return linked.within(_if_recognised, is_whole, all(map(is_library_code, dynamo.traced_code())))
+
+
+def _if_recognised(run: Run, is_whole: bool, is_library: bool) -> Run:
+    if is_library and (is_whole or not has_patches(_current.get()[0].args[0])):
         return run
 
     def run_unless_padded(*inputs: Any) -> Any:
@@ -186,17 +197,17 @@ def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Option
     return run_unless_padded
 
 
-def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Any:
+def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Linked:
     """Compiles a step that was traced with a symbol for each padded size, if it sees none."""
     request, evidence, _ = _current.get()
     shown = _shown_in_python(request.padded)
     graphs: list[fx.Graph] = []
 
-    def build(graph: fx.Graph, **keywords: Any) -> Any:
-        graphs.append(graph)
-        return dynamo_graphs.build_graph(graph, **keywords)
+    def build(outline: Outline, **keywords: Any) -> Any:
+        graphs.append(outline.graph)
+        return dynamo_graphs.build_graph(outline, **keywords)
 
-    run = _compiled(module, examples, options, builder=build)
+    linked = _compiled(module, examples, options, builder=build)
     if not graphs:
         shown = dict.fromkeys(request.padded, "torch cannot trace it to aten ops")
     sizes = dynamo.symbolic_sizes()
@@ -205,8 +216,11 @@ def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -
         for node, symbols in sizes_seen(graph, masks, evidence.foreign):
             for axis in _axes(request.padded, map(sizes.get, symbols)):
                 shown.setdefault(axis, f"{op_name(node.target)} at {where(node)} would see it")
-    if not shown:
-        return run
+    return linked.within(_refusing, shown) if shown else linked
+
+
+def _refusing(run: Run, shown: dict[Axis, str]) -> Run:
+    evidence = _current.get()[1]
 
     def refuse(*inputs: Any) -> Any:
         evidence.shown |= shown
@@ -245,15 +259,20 @@ def _masks(graph: fx.Graph, examples: Sequence[Any], inputs: dict[str, Any]) -> 
 
 def _compiled(
     module: fx.GraphModule, examples: Sequence[Any], options: Options, **more: Any
-) -> Any:
-    request, evidence, _ = _current.get()
+) -> Linked:
+    request = _current.get()[0]
     is_whole = dynamo.is_whole_frame(module, request.step)
     has_effects = dynamo.side_effects(_transformers.is_scratch) is not None
-    evidence.has_effects |= has_effects and evidence.needs_proof
     # Otherwise the caller's own loop does the repeating, and Python runs for each token.
     repeats = request.repeats and is_whole and not has_effects
     contract = Contract(disposable_state=True, repeats=repeats)
-    run = dynamo_graphs.compile_dynamo_graph(module, examples, options, contract, **more)
+    linked = dynamo_graphs.compile_dynamo_graph(module, examples, options, contract, **more)
+    return linked.within(_as_step, is_whole, has_effects)
+
+
+def _as_step(run: Run, is_whole: bool, has_effects: bool) -> Run:
+    evidence = _current.get()[1]
+    evidence.has_effects |= has_effects and evidence.needs_proof
     return run if is_whole else partial(_run_and_fetch, run)
 
 

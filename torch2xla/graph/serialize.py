@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import io
+import marshal
 import operator
 import pickle
+import sys
 from collections.abc import Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +25,7 @@ class _Reference(NamedTuple):
 
 
 def dumps(value: Any, lines: Sequence[str] = ()) -> bytes:
-    """Each of the stack traces in `lines` is stored by its position, so the code may move."""
+    """Each of the `lines` is stored by its position, so a stack trace may move with its code."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.positions = {line: i for i, line in enumerate(lines)}
@@ -50,6 +54,8 @@ def _graph(rows: list[Any]) -> fx.Graph:
     def resolve(value: Any) -> Any:
         if isinstance(value, _Reference):
             return nodes[value.position]
+        if isinstance(value, slice):
+            return slice(*resolve((value.start, value.stop, value.step)))
         if isinstance(value, dict):
             return {key: resolve(item) for key, item in value.items()}
         return type(value)(map(resolve, value)) if isinstance(value, (list, tuple)) else value
@@ -64,6 +70,20 @@ def _op(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
 
 
+def _is_renamed(function: FunctionType) -> bool:
+    """F.max_pool2d, for one, is a closure that has been given a name."""
+    known = getattr(sys.modules.get(function.__module__), function.__name__, None)
+    return known is function and function.__qualname__ != function.__name__
+
+
+def _named(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _code(body: bytes, names: tuple[str, ...], constants: tuple[Any, ...]) -> CodeType:
+    return marshal.loads(body).replace(co_names=names, co_consts=constants)
+
+
 class _Pickler(pickle.Pickler):
     positions: dict[str, int]
 
@@ -73,6 +93,13 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (_torch.OpOverload, _torch.HigherOrderOperator)):
             return _op, (op_name(value),)
+        if isinstance(value, _torch.OpOverloadPacket):
+            return _op, (str(value),)
+        if isinstance(value, CodeType):  # Dynamo's may have constants that marshal does not take
+            body = marshal.dumps(value.replace(co_consts=()))
+            return _code, (body, value.co_names, value.co_consts)
+        if isinstance(value, FunctionType) and _is_renamed(value):
+            return _named, (value.__module__, value.__name__)
         if isinstance(value, fx.Graph):
             return _graph, (_rows(value),)
         if isinstance(value, fx.GraphModule):

@@ -144,6 +144,7 @@ def choose(node: fx.Node, features: Features, previous: fx.Node | None) -> fx.No
 def _operands(node: fx.Node) -> tuple[Operand, Operand, list[Step]] | None:
     """With the steps that are part of the op."""
     bias: Any
+    scale: Any
     args: Any = node.args
     if node.target is aten._weight_int8pack_mm.default:
         right, scale = (

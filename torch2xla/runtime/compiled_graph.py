@@ -31,7 +31,7 @@ from torch2xla.runtime.segment import SegmentRunner
 
 # Takes a captured graph's inputs as one list, which it may empty.
 Run = Callable[[list[Any]], Any]
-Build = Callable[[fx.Graph], Run]
+Build = Callable[[Outline], Run]
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ def instead(module: fx.GraphModule, reason: Reason, strict: bool) -> Callable[..
     return lambda *args: run_in_torch(module, args)
 
 
-def guarded(compiled: Callable[..., Any], module: fx.GraphModule, strict: bool) -> Any:
+def guarded(compiled: Callable[..., Any], module: Callable[..., Any], strict: bool) -> Any:
     """Runs Dynamo's own graph for the calls that no aten graph would answer as eager does."""
 
     def run(*args: Any) -> Any:

@@ -15,7 +15,9 @@ from torch2xla import errors
 from torch2xla._compat._torch import dynamo, pytree
 from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.compiler import Entry, call
+from torch2xla.capture.dynamo.frames import DEFAULT_BACKEND
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.graph.facts import Origin, Role, facts
 from torch2xla.graph.ops import inputs_with, placeholders, where
@@ -63,6 +65,7 @@ def explain(
     modules = untouched.modules_behind(target, (args, kwargs))
 
     recorder = _Recorder()
+    backend = DEFAULT_BACKEND._replace(compile=recorder.compile, audit=recorder.note_start)
     start = time.perf_counter()
     with (
         warnings.catch_warnings(action="ignore", category=errors.FallbackWarning),
@@ -70,7 +73,7 @@ def explain(
         dynamo.graph_breaks() as breaks,
     ):
         try:
-            result = Entry(call, settings, recorder.compile)(target, args, kwargs)
+            result = Entry(call, settings, backend)(target, args, kwargs)
             if not modules or any(module.training for module in modules):
                 recorder.run_backward(result)
         finally:
@@ -105,13 +108,17 @@ class _Recorder:
     graphs: list[list[_Pass]] = field(default_factory=list)
     files: set[str] = field(default_factory=set)
     tracked: dict[int, Tensor] = field(default_factory=dict)
+    starts: list[str] = field(default_factory=list)
+
+    def note_start(self, subject: str, outcome: str) -> None:
+        self.starts.append(f"{subject}: {outcome}")
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Any:
         passes: list[_Pass] = []
 
-        def build(graph: fx.Graph, options: Options, contract: Contract) -> _Pass:
-            run = dynamo_graphs.build_graph(graph, options, contract)
-            passes.append(_Pass(graph, run, self.undo))
+        def build(outline: Outline, options: Options, contract: Contract) -> _Pass:
+            run = dynamo_graphs.build_graph(outline, options, contract)
+            passes.append(_Pass(outline.graph, run, self.undo))
             return passes[-1]
 
         self.graphs.append(passes)
@@ -164,6 +171,7 @@ def _report(
         compile_seconds=sum(program.compile_seconds for program in programs),
         total_seconds=seconds,
         exact_sizes=list(dict.fromkeys(exact_sizes)),
+        warm_start=list(dict.fromkeys(recorder.starts)),
         flops=sum(program.flops or 0 for program in programs),
     )
 

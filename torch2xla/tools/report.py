@@ -68,6 +68,8 @@ class Report:
     flops: float
     # The ops that keep a symbolic size from being padded.
     exact_sizes: list[Fallback] = field(default_factory=list)
+    # For each function that Dynamo traced, whether a new process would have to trace it too.
+    warm_start: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data."""
@@ -105,6 +107,9 @@ class Report:
                 module = f" (in {op.module})" if op.module else ""
                 yield f"\n{title}: {op.op}{module} {op.reason}."
                 yield from _at(op.where)
+        if self.warm_start:
+            yield "\nWarm start:"
+            yield from (f"  {line}" for line in self.warm_start)
         if self.traced_files:
             yield "\nTraced files:"
             yield from (f"  {path}" for path in self.traced_files)

@@ -41,14 +41,14 @@ class _Assembly:
         self._templates: dict[Hashable, fx.Graph] = {}
         self._units = itertools.count()
         self._fake_mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-        own = [graph.node_copy(node) for node in placeholders(loss.graph)]
+        own = [graph.node_copy(node) for node in placeholders(loss.outline.graph)]
         others = [self._placeholder(i, spec) for i, spec in enumerate(recipe.others)]
         self._inputs = [*own, *others]
         self._numbers = (node for node in others if isinstance(spec_of(node), ScalarSpec))
         # The latest value of each node that has been written in place.
         self._latest: dict[fx.Node, fx.Node] = {}
 
-        results = self._inline(loss.graph, own, {})
+        results = self._inline(loss.outline.graph, own, {})
         count = len(results) - len(loss.differentiated)
         self.outputs: list[Any] = results[:count]
         self.grads = dict(zip(recipe.differentiated, results[count:], strict=True))

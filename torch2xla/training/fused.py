@@ -14,7 +14,7 @@ from torch2xla._compat._torch import training
 from torch2xla._support.bounded import BoundedTable
 from torch2xla._support.waiting import waiting
 from torch2xla.capture.dynamo_graphs import build_graph
-from torch2xla.compiler.cache.outlines import Outline, derived
+from torch2xla.compiler.cache.outlines import derived
 from torch2xla.compiler.targets.discovery import home_device
 from torch2xla.compiler.targets.placement import target_for
 from torch2xla.graph.spec import describe
@@ -109,7 +109,7 @@ class FusedStep:
 
     def _build(self, loss: LossGraph, recipe: Recipe) -> Run:
         [outline], _ = derived(
-            Outline(loss.graph),
+            loss.outline,
             recipe.setting(),
             lambda: ([assemble(loss, recipe)], None),
             self.options,

@@ -21,15 +21,18 @@ from torch.overrides import TorchFunctionMode
 from torch2xla._compat._torch import aot, dynamo, pytree, training
 from torch2xla.capture.blocks import example, nested_nodes
 from torch2xla.capture.dynamo.compiler import Entry
+from torch2xla.capture.dynamo.frames import Backend
 from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.capture.dynamo_graphs import compile_dynamo_graph
 from torch2xla.capture.functional import Seeds, trace_joint
+from torch2xla.capture.linked import Linked
 from torch2xla.capture.mending import mend, mend_tensorified
 from torch2xla.capture.recomputing import recompute_checkpointed
 from torch2xla.capture.rerunning import prepare_regions
 from torch2xla.capture.stamping import stamp_out, with_blocks_traced_once
 from torch2xla.capture.whole_ops import keep_ops_whole
-from torch2xla.compiler.cache.traces import TraceCache
+from torch2xla.compiler.cache.outlines import WholeOutline
+from torch2xla.compiler.cache.traces import UNCOVERED, TraceCache
 from torch2xla.compiler.targets.forks import refuse_in_forked_child
 from torch2xla.errors import Error, UnsupportedError, explain, summary, user_line
 from torch2xla.graph.capture import stack_trace
@@ -47,7 +50,7 @@ class BadLoss(Error, ValueError):
 @dataclass(frozen=True, eq=False)
 class LossGraph:
     # Its results are the outputs of Dynamo's graph, then a gradient for each of `differentiated`.
-    graph: fx.Graph
+    outline: WholeOutline
     # The positions of the inputs that the loss depends on.
     differentiated: tuple[int, ...]
 
@@ -65,17 +68,18 @@ def whole_loss(settings: Settings, with_autograd: bool) -> Callable[..., Any]:
     itself. It would slow the tracing of any other.
     """
     template = _call_with_autograd if with_autograd else _call_marked
-    return Entry(template, settings, _backend, partial(training.loss_tracing, with_autograd))
+    while_tracing = partial(training.loss_tracing, with_autograd)
+    return Entry(template, settings, Backend(_backend, lambda: "loss", while_tracing))
 
 
 def loss_in_pieces(settings: Settings) -> Callable[..., Any]:
     """The same function on the ordinary backend, which leaves the backward pass to autograd."""
 
-    def backend(module: fx.GraphModule, examples: Any, options: Options) -> Callable[..., Any]:
+    def backend(module: fx.GraphModule, examples: Any, options: Options) -> Linked:
         _refuse_float16_autocast(nested_nodes(module))
         return compile_dynamo_graph(module, examples, options, Contract(always_compiles=True))
 
-    return Entry(_call, settings, backend)
+    return Entry(_call, settings, Backend(backend, lambda: "loss in pieces"))
 
 
 def loss_of(result: Any) -> Any:
@@ -141,9 +145,7 @@ def _mark_loss(loss: Tensor) -> Tensor:
     return loss.clone()
 
 
-def _backend(
-    module: fx.GraphModule, examples: Sequence[Any], options: Options
-) -> Callable[..., Any]:
+def _backend(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> Linked:
     nodes = nested_nodes(module)
     _refuse_float16_autocast(nodes)
     for value in examples:
@@ -177,6 +179,11 @@ def _backend(
         except Exception as error:
             raise CannotFuse(f"torch could not trace it ({summary(error)})") from error
         cache.store(graph)
+    relink = partial(_handing_over, graph)
+    return Linked(relink(), relink if cache.digest else UNCOVERED, cache.digest)
+
+
+def _handing_over(graph: LossGraph, *_: Any) -> Callable[..., Any]:
     return lambda *inputs: current_runner.get()(graph, inputs)
 
 
@@ -197,7 +204,7 @@ def _differentiate(
         training.floats_to_tensors(joint.module, fake_mode)
         mend_tensorified(joint.module)
         recompute_checkpointed(joint.module, len(joint.differentiated))
-        return LossGraph(joint.captured(), tuple(joint.differentiated))
+        return LossGraph(WholeOutline(joint.captured()), tuple(joint.differentiated))
 
 
 def _argument(node: fx.Node, name: str) -> Any:

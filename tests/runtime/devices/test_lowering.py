@@ -55,7 +55,8 @@ def lower(graph, platform):
 def test_forward_and_backward_lower(name):
     workload, programs = ALL[name], []
 
-    def build(graph):
+    def build(outline):
+        graph = outline.graph
         programs.extend(lower(graph, platform) for platform in ("cuda", "tpu"))
         specs = [node and spec_of(node) for node in outputs(graph)]
         return lambda inputs: list(map_specs(lambda spec: spec.empty(), specs))
@@ -66,7 +67,9 @@ def test_forward_and_backward_lower(name):
         inputs["use_cache"] = False
     compiled = torch.compile(
         lambda: model(**inputs)[0],
-        backend=lambda module, examples: to_aten(module, examples, build, Options(cache_dir=False)),
+        backend=lambda module, examples: (
+            to_aten(module, examples, build, Options(cache_dir=False)).run
+        ),
         fullgraph=True,
     )
     with one_time_logging_skipped():

@@ -307,10 +307,20 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def evaluate_source(source: str) -> Any:
-    """Inside a Dynamo backend: the object that a guard expression such as `L['self']` names."""
+def traced_scope() -> dict[str, Any]:
+    """Inside a Dynamo backend: the namespace of guard expressions such as `L['self']`."""
     frame = InstructionTranslator.current_tx()
-    return eval(source, {"L": frame.f_locals, "G": frame.f_globals})
+    return {"L": frame.f_locals, "G": frame.f_globals}
+
+
+def paths_to_parts(value: Any) -> list[str]:
+    """The attributes of a subclass, such as a quantized weight, that hold its plain tensors."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) or not hasattr(
+        value, "__tensor_flatten__"
+    ):
+        return []
+    inner = {name: paths_to_parts(getattr(value, name)) for name in value.__tensor_flatten__()[0]}
+    return [p for name, rest in inner.items() for p in [f"{name}.{r}" for r in rest] or [name]]
 
 
 def graph_modules(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:

@@ -27,7 +27,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew,
 from torch.distributions import Distribution
 from torch.nn.modules import module as nn_module
 
-from torch2xla._compat._torch import IS_BEFORE_2_14
+from torch2xla._compat._torch import IS_BEFORE_2_14, frames
 
 __all__ = ["CatchErrorsWrapper", "ConvertFrameReturn", "OptimizedModule", "compile_lock", "config"]
 
@@ -101,12 +101,21 @@ def distribution_checks_off() -> Iterator[None]:
 
 
 class _Hooks(Hooks):
-    """Drops the guards on those checks, which are on again by the time of the call."""
+    """Drops the guards on those checks, which are on again by the time of the call.
+
+    Dynamo asks for the filter just before it builds a frame's guards, which is the one time at
+    which all of its trace can be seen.
+    """
+
+    # Whoever wants the trace puts a list here.
+    traces: list[frames.Trace] | None = None
 
     @property
     def guard_filter_fn(self) -> Any:
         # A filter has the guards built twice, so only the frames that need one get it.
         traced = sys._getframe(1).f_locals.get("output_graph")
+        if traced is not None and self.traces is not None:
+            self.traces.append(frames.Trace(traced, lambda guard: not _is_on_checks(guard)))
         if traced is not None and not any(map(_is_on_checks, traced.guards)):
             return None
         return lambda entries: [not _is_on_checks(entry.orig_guard) for entry in entries]
@@ -247,12 +256,6 @@ def size_tests() -> Iterator[tuple[set[sympy.Symbol], str]]:
         is_match = isinstance(guard.expr, sympy.Eq) and all(a.free_symbols for a in guard.expr.args)
         if (place := guard.sloc.maybe_user_loc) is not None and not is_match:
             yield guard.expr.free_symbols, place.rpartition("  # ")[2].rpartition(":")[0]
-
-
-def traced_frame() -> tuple[str, int, str]:
-    """Where the function is whose graph is being compiled."""
-    code = traced_code()[0]
-    return code.co_filename, code.co_firstlineno, code.co_name
 
 
 def random_inputs(module: torch.fx.GraphModule) -> list[torch.fx.Node]:

@@ -7,7 +7,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,16 +15,18 @@ from torch import fx
 
 from torch2xla._compat._torch import dynamo
 from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
-from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla.capture import dynamo_graphs
-from torch2xla.capture.dynamo.frames import CompiledMeanwhile, FrameCompiler, tracing_settings
+from torch2xla.capture.dynamo.frames import (
+    DEFAULT_BACKEND,
+    Backend,
+    CompiledMeanwhile,
+    FrameCompiler,
+    compile_graph,
+    tracing_settings,
+)
 from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.compiler.cache import library
-from torch2xla.options import Options
 from torch2xla.runtime import fallback
-from torch2xla.runtime.sizes import seen
-
-Backend = Callable[[fx.GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
 _serial_numbers = itertools.count()
 
@@ -60,12 +61,10 @@ class Entry:
         self,
         template: Callable[..., Any],
         settings: Settings,
-        compile_graph: Backend | None = None,
-        while_tracing: Callable[[], AbstractContextManager[Any]] = one_time_logging_skipped,
+        backend: Backend = DEFAULT_BACKEND,
     ) -> None:
         self._function = _with_own_code(template)
-        self._settings, self._compile_graph = settings, compile_graph
-        self._while_tracing = while_tracing
+        self._settings, self._backend = settings, backend
         # After a graph break, graphs hang on the model's own code, which outlives this entry.
         self._compiled: list[Any] = []
         weakref.finalize(self, _discard_graphs, self._compiled).atexit = False
@@ -82,7 +81,7 @@ class Entry:
             try:
                 if dynamo.stance().endswith("then_compile"):
                     # These stances bring a callback of their own.
-                    with tracing_settings(self._settings.dynamic), self._while_tracing():
+                    with tracing_settings(self._settings.dynamic), self._backend.while_tracing():
                         return run(*args)
                 return run(*args)
             except CompiledMeanwhile:
@@ -100,13 +99,11 @@ class Entry:
         return self._hooked[1]
 
     def _compile(self) -> Callable[..., Any]:
-        settings, compile_graph = self._settings, self._compile_graph
+        settings, backend = self._settings, self._backend
 
         # Dynamo tells graphs apart by their backend's identity.
         def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-            seen.note_inputs(settings.options, dynamo.traced_frame(), module)
-            compile_ = compile_graph or dynamo_graphs.compile_dynamo_graph
-            return compile_(module, example_inputs, settings.options)
+            return compile_graph(backend, module, example_inputs, settings.options)
 
         xla_jax.reset = dynamo_graphs.reset  # type: ignore[attr-defined]
         callback = partial(
@@ -114,7 +111,7 @@ class Entry:
             entry=self._function.__code__,
             compiled=self._compiled,
             settings=settings,
-            while_tracing=self._while_tracing,
+            backend=backend,
         )
         decorate = dynamo.dynamo_decorator(xla_jax, settings.fullgraph, callback)
         return decorate(self._function)

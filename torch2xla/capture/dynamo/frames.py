@@ -6,23 +6,34 @@ On torch 2.11 all threads share them, and calls that overlapped would leave them
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
 import torch2xla
 from torch2xla._compat import _torch
-from torch2xla._compat._torch import dynamo
+from torch2xla._compat._torch import dynamo, frames
+from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla._support import counters
 from torch2xla._support.waiting import waiting
+from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.capture.linked import Linked
+from torch2xla.capture.records.recorder import Recorder
 from torch2xla.compiler.lowering.support import remedy_for
+from torch2xla.options import Options
 from torch2xla.runtime import fallback, weights
+from torch2xla.runtime.sizes import seen
+
+log = logging.getLogger(__name__)
 
 # Graphs that one wrapper may keep for one function. Dynamo's default is eight for all users of it.
 RECOMPILE_LIMIT = 64
@@ -38,6 +49,33 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bs
 
 class CompiledMeanwhile(BaseException):
     """Another thread compiled this entry point while we waited, so the call should start over."""
+
+
+class Backend(NamedTuple):
+    """What an entry point does with its frames and their graphs."""
+
+    compile: Callable[[fx.GraphModule, Sequence[Any], Options], Linked]
+    # Its repr tells this backend's records from those of any that would compile otherwise.
+    purpose: Callable[[], Any]
+    while_tracing: Callable[[], AbstractContextManager[Any]] = one_time_logging_skipped
+    # If given, frames are traced and no record is stored. It hears how each would have started.
+    audit: Callable[[str, str], None] | None = None
+
+
+DEFAULT_BACKEND = Backend(lambda *args: dynamo_graphs.compile_dynamo_graph(*args), lambda: "wrap")
+
+_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+def compile_graph(
+    backend: Backend, module: fx.GraphModule, examples: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    sizes = seen.input_sizes(module)
+    seen.note(options, dynamo.traced_code()[0], sizes)
+    linked = backend.compile(module, examples, options)
+    if recorder := _recorder.get():
+        recorder.note_graph(module, sizes, linked)
+    return linked.run
 
 
 def tracing_settings(
@@ -61,11 +99,11 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
         entry: CodeType,
         compiled: list[Any],
         settings: Settings,
-        while_tracing: Callable[[], AbstractContextManager[Any]],
+        backend: Backend,
     ) -> None:
         super().__init__(convert, hooks)
         self._entry, self._compiled = entry, compiled
-        self._settings, self._while_tracing = settings, while_tracing
+        self._settings, self._backend = settings, backend
         self._compiles = 0
         # Counts towards the limit. Threads that raced to compile one frame count once.
         self._distinct: Counter[CodeType] = Counter()
@@ -89,13 +127,10 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
             others = max(dynamo.graph_count(code) - self._distinct[code], 0)
             with (
                 tracing_settings(self._settings.dynamic, others),
-                self._while_tracing(),
+                self._backend.while_tracing(),
                 dynamo.distribution_checks_off(),
             ):
-                if _is_built_in_layer(frame):
-                    result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
-                else:
-                    result = super().__call__(frame, cache_entry, frame_state)
+                result = self._from_record_or_trace(frame, cache_entry, frame_state)
             if result.guarded_code is not None:
                 self._compiles += 1
                 self._distinct[code] += not raced
@@ -103,6 +138,31 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
             elif kind := _kind_that_dynamo_skips(frame):
                 self._report_skip(kind)
             return result
+
+    def _from_record_or_trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
+        settings, backend, options = self._settings, self._backend, self._settings.options
+        recorder = Recorder(frame, options, (backend.purpose(), settings.fullgraph))
+        if (match := recorder.look()) and not (options.verify or backend.audit):
+            return match.install(frame, frame_state, options)
+        traces: list[frames.Trace] = []
+        before, token = frames.times_traced(frame_state), _recorder.set(recorder)
+        self.hooks.traces = traces if recorder.is_on else None  # type: ignore[attr-defined]
+        try:
+            if _is_built_in_layer(frame):
+                result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
+            else:
+                result = super().__call__(frame, cache_entry, frame_state)
+        finally:
+            _recorder.reset(token)
+            self.hooks.traces = None  # type: ignore[attr-defined]
+            if was_traced := frames.times_traced(frame_state) != before:
+                counters.count("traces")
+        if was_traced:
+            outcome = recorder.finish(next(iter(traces), None), result, not backend.audit)
+            log.info("Dynamo traced %s. %s", _subject(frame), outcome)
+            if backend.audit:
+                backend.audit(_subject(frame), outcome)
+        return result
 
     def _count_quantized_layer(self, frame: Any) -> Any:
         """Dynamo would skip its code for good, and no later call could be counted."""

@@ -6,6 +6,7 @@ Dynamo leaves some of the user's code in its graph, to run later, while AOTAutog
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -43,6 +44,15 @@ def literal(value: Any) -> Any:
     return value
 
 
+def is_quantized(value: Any) -> bool:
+    """Whether it is one of torchao's weights, whose ops that package's version settles."""
+    return hasattr(value, "__tensor_flatten__") and _is_torchaos(type(value))
+
+
+def _is_torchaos(target: Any) -> bool:
+    return isinstance(target, type) and target.__module__.startswith("torchao.")
+
+
 def name_of(target: Any, depth: int = 0) -> Any:
     """What identifies a node's function or method in any process."""
     if isinstance(target, str):
@@ -50,6 +60,8 @@ def name_of(target: Any, depth: int = 0) -> Any:
         return target, name_of(method) if isinstance(method, FunctionType) else _native(method)
     if isinstance(target, Formula):
         return target.spec
+    if _is_torchaos(target):
+        return target.__module__, target.__qualname__, sys.modules["torchao"].__version__
     if isinstance(target, _torch.HigherOrderOperator):
         is_known = target.name() in _CONTROL_FLOW
     elif isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -18,8 +18,8 @@ from torch import Tensor, fx
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot
-from torch2xla.compiler.cache.coverage import PACKAGE, Uncovered, literal, name_of
-from torch2xla.compiler.cache.reach import reached, replaced
+from torch2xla.compiler.cache.coverage import PACKAGE, Uncovered, is_quantized, literal, name_of
+from torch2xla.compiler.cache.reach import reached, replaced, rules_of
 from torch2xla.graph.capture import module_path, stack_trace
 from torch2xla.graph.facts import body_of, facts
 from torch2xla.graph.spec import describe
@@ -76,22 +76,67 @@ def trace_key(graph: fx.Graph) -> Key | None:
                 raise Uncovered
             body = held.graph
         elif node.op == "placeholder" and isinstance(value, Tensor):
-            if hasattr(value, "__tensor_flatten__"):  # a subclass, whose own code would run
-                raise Uncovered
-            meaning = describe(value), value.requires_grad, value.is_conj(), value.is_neg()
+            meaning = _tensor_meaning(value)
         elif node.op == "placeholder":
             meaning = describe(value)
         return stack_trace(node), body, meaning
 
     if _torch.saved_tensor_hooks_active() or aot.has_users_kernels():
         return None
-    key = _key(graph, read)
-    return key and key.joined(tracing_switches())
+    key, subclasses = _key(graph, read), calls_key(_subclasses(graph))
+    return key.joined(tracing_switches(), subclasses) if key and subclasses else None
+
+
+def _tensor_meaning(value: Any) -> Any:
+    meaning = describe(value), value.requires_grad, value.is_conj(), value.is_neg()
+    if not hasattr(value, "__tensor_flatten__"):
+        return meaning
+    names, state = value.__tensor_flatten__()
+    if not is_quantized(value) or " at 0x" in repr(state):
+        raise Uncovered
+    parts = [(name, _tensor_meaning(getattr(value, name))) for name in names]
+    return meaning, name_of(type(value)), state, parts
+
+
+def _subclasses(graph: fx.Graph) -> list[type]:
+    """Their own code runs while the graph is traced."""
+    values = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+    found = []
+    for value in values:  # which grows meanwhile
+        if is_quantized(value):
+            found.append(type(value))
+            values += (getattr(value, name) for name in value.__tensor_flatten__()[0])  # type: ignore[union-attr]
+    return list(dict.fromkeys(found))
+
+
+def calls_in(module: fx.GraphModule) -> list[Any]:
+    """The functions of a Dynamo graph, the names of its methods, and its tensor subclasses."""
+    nodes = (node for part in _torch.graph_modules(module) for node in part.graph.nodes)
+    called = dict.fromkeys(node.target for node in nodes if node.op.startswith("call"))
+    return [*called, *_subclasses(module.graph)]
+
+
+def calls_key(calls: Collection[Any]) -> str | None:
+    """The part of `trace_key` that can change while the graph stays the same."""
+    if _torch.saved_tensor_hooks_active() or aot.has_users_kernels():
+        return None
+    try:
+        return base_key().joined(list(map(name_of, calls)), _reached_by(calls)).digest
+    except Uncovered:
+        return None
+
+
+def _reached_by(calls: Iterable[Any]) -> list[str]:
+    called = [getattr(Tensor, call) if isinstance(call, str) else call for call in calls]
+    called += [
+        f for c in called if isinstance(c, type) and issubclass(c, Tensor) for f in rules_of(c)
+    ]
+    return reached(function for function in called if isinstance(function, FunctionType))
 
 
 def _key(graph: fx.Graph, read: Reader) -> Key | None:
     lines: dict[str, int] = {}
-    functions = set()
+    calls = set()
 
     def rows(graph: fx.Graph) -> list[Any]:
         positions = {node: [i] for i, node in enumerate(graph.nodes)}
@@ -105,15 +150,13 @@ def _key(graph: fx.Graph, read: Reader) -> Key | None:
             place = line and lines.setdefault(line, len(lines))
             call = fx.node.map_aggregate((node.args, node.kwargs), argument)
             target = name_of(node.target) if node.op.startswith("call") else node.op
-            is_method = node.op == "call_method"
-            called = getattr(Tensor, str(node.target)) if is_method else node.target
-            if isinstance(called, FunctionType):
-                functions.add(called)
+            if node.op == "call_method" or isinstance(node.target, FunctionType):
+                calls.add(node.target)
             found.append((target, call, meaning, place, body and rows(body)))
         return found
 
     try:
-        meaning = rows(graph), reached(functions)
+        meaning = rows(graph), _reached_by(calls)
     except Uncovered:
         return None
     return base_key(tuple(lines)).joined(meaning)

@@ -16,6 +16,7 @@ from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key, captured_key
 from torch2xla.converters import TABLE
 from torch2xla.errors import Error, explain, user_line
+from torch2xla.graph import serialize
 from torch2xla.graph.facts import Role, facts
 from torch2xla.graph.ops import (
     draws_numbers,
@@ -105,6 +106,20 @@ class Outline:
     @cached_property
     def is_random(self) -> bool:
         return any(draws_numbers(node) or shares_a_seed(node) for node in self.graph.nodes)
+
+
+class WholeOutline(Outline):
+    """One that pickles with its graph, which is unpacked only if it is asked for."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_packed": self._packed}
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return serialize.dumps(self.graph, self.key.lines if self.key else ())
+
+    def remake(self) -> fx.Graph:  # type: ignore[override]
+        return serialize.loads(self._packed, self.key.lines if self.key else ())
 
 
 def derived(

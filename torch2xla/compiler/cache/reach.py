@@ -19,9 +19,9 @@ from torch import Tensor
 from torch2xla._compat import _torch
 from torch2xla.compiler.cache.coverage import LITERALS, NATIVE_KINDS, Uncovered
 
-_FOLLOWED = ("torch", "torch2xla")
+_FOLLOWED = ("torch", "torch2xla", "torchao")
 # These make no tensors, so only what their functions enclose matters.
-_OPAQUE = {*sys.stdlib_module_names, "numpy", "sympy", "typing_extensions", "jax"}
+_OPAQUE = {*sys.stdlib_module_names, "numpy", "sympy", "typing_extensions", "jax", "torchgen"}
 # Their callable objects are known by their attributes, unless those hold weights or arguments.
 _OBJECTS = (*_FOLLOWED, "typing", "functools")
 _TENSOR_CLASSES = (Tensor, torch.nn.Parameter)
@@ -52,6 +52,17 @@ def reached(functions: Iterable[FunctionType]) -> list[str]:
     return sorted(found)
 
 
+def rules_of(subclass: type) -> Iterator[Any]:
+    """A tensor subclass's methods, and what its tables hold for each op."""
+    own = (vars(base).values() for base in subclass.__mro__ if base not in Tensor.__mro__)
+    members = [member for values in own for member in values]
+    for member in members:  # which grows meanwhile
+        if type(member) is dict:
+            members += member.values()
+        else:
+            yield getattr(member, "__func__", member)
+
+
 def replaced() -> list[tuple[str, Any]]:
     """torch's public functions that are now the user's. Its decompositions call them too."""
     members = (member for space in _PUBLIC for member in list(vars(space).items()))
@@ -76,13 +87,13 @@ def _package(value: Any) -> str:
 
 def _identity(value: Any) -> str:
     if isinstance(value, (_torch.OpOverload, _torch.OpOverloadPacket)):
-        if _torch.is_fixed_op(value) or str(value).startswith("torch2xla."):
+        if _torch.is_fixed_op(value) or str(value).startswith(("torch2xla.", "torchao.")):
             return str(value)
     elif isinstance(value, FunctionType):
         if _is_known(_package(value)):
             return f"{value.__globals__['__name__']}.{value.__code__.co_qualname}"
     elif isinstance(value, NATIVE_KINDS):
-        if _is_known(_package(value)):
+        if _is_known(_package(value)) or not value.__name__:  # or a getter of pybind's
             return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
     elif _package(type(value)) in _OBJECTS and not isinstance(value, (torch.nn.Module, partial)):
         return type(value).__qualname__

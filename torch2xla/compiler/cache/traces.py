@@ -16,6 +16,11 @@ from torch2xla.options import Options
 MAX_VARIANTS = 4
 
 
+UNCOVERED = (
+    "its graph has a changing float, or a function or op of yours that Dynamo does not look into"
+)
+
+
 class TraceCache:
     def __init__(
         self, options: Options, module: fx.GraphModule, inputs: Sequence[Any], *purpose: Any
@@ -24,6 +29,11 @@ class TraceCache:
         key = self._disk and trace_key(module.graph)
         self._key = key and key.joined(purpose)
         self._variants = (self._disk and self._key and self._disk.load(self._key)) or []
+
+    @property
+    def digest(self) -> str | None:
+        """None if the graph's traces cannot be cached."""
+        return self._key.digest if self._key else None
 
     def load(self) -> Any:
         """A stored trace that holds for these inputs, or None."""

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from torch2xla._support.bounded import BoundedTable
+from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.graph.editing import Inserter, copy_of, remove_unused
-from torch2xla.graph.ops import outputs, placeholders, view_root
+from torch2xla.graph.ops import placeholders, view_root
 from torch2xla.graph.spec import ScalarSpec, TensorSpec, spec_of
 from torch2xla.runtime.compiled_graph import Build, Run
 
@@ -22,8 +23,8 @@ aten = torch.ops.aten
 class Backward:
     """Zeros would not do for a missing tangent: times an infinite slope, they give NaN."""
 
-    def __init__(self, graph: fx.Graph, build: Build) -> None:
-        self.graph, self._run, self._build = graph, build(graph), build
+    def __init__(self, outline: Outline, build: Build) -> None:
+        self.outline, self._run, self._build = outline, build(outline), build
         self._pruned: BoundedTable[frozenset[int], Run] = BoundedTable()
 
     def __call__(self, inputs: list[Any], missing: frozenset[int]) -> Any:
@@ -31,17 +32,17 @@ class Backward:
         if not missing:
             return self._run(inputs)
         if len(missing) == self._tangent_count:
-            return [None] * len(outputs(self.graph))
+            return [None] * len(self.outline.results)
         return self._pruned.obtain(missing, partial(self._without, missing))(inputs)
 
     @cached_property
     def _tangent_count(self) -> int:
-        return len(tangents_of(self.graph))
+        return len(tangents_of(self.outline.graph))
 
     def _without(self, missing: frozenset[int]) -> Run:
-        graph = copy_of(self.graph)
+        graph = copy_of(self.outline.graph)
         _prune(graph, missing)
-        return self._build(graph)
+        return self._build(Outline(graph))
 
 
 def missing_among(tangents: Sequence[Tensor | None]) -> frozenset[int]:

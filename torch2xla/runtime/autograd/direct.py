@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot, autograd
-from torch2xla.graph.facts import Role, facts
+from torch2xla.compiler.cache.outlines import WholeOutline
+from torch2xla.graph.facts import Role
 from torch2xla.graph.ops import inputs_with, outputs, placeholders
 from torch2xla.graph.spec import TensorSpec, spec_of
 from torch2xla.runtime.autograd.backward import Backward, missing_among
@@ -25,25 +27,31 @@ from torch2xla.runtime.compiled_graph import Run
 @dataclass(frozen=True)
 class Traced:
     # The forward graph, and any backward one. That takes saved numbers, saved tensors, tangents.
-    graphs: list[fx.Graph]
+    outlines: list[WholeOutline]
+    # How many of the forward graph's outputs are results, or None if all are.
+    result_count: int | None
     # For each output that needs a gradient, the strides that its tangent was traced with.
     tangents: dict[int, list[int]]
     # The inputs that are written, each with whether its old value matters to the results.
     written: dict[int, bool]
     # How many of the forward graph's last outputs are its random draws.
     draw_count: int
+    # For each input that is a tensor subclass, the attributes that the graph takes in its place.
+    parts: list[list[str]]
 
-    def is_consistent(self, input_count: int) -> bool:
+    def is_consistent(self) -> bool:
         """Whether the graphs take and give nothing but what `as_callable` passes."""
-        forward, backward = self.graphs[0], self.graphs[-1]
+        input_count = sum(len(paths) or 1 for paths in self.parts)
+        forward, backward = self.outlines[0].graph, self.outlines[-1].graph
         if len(placeholders(forward)) != input_count or forward is backward:
             return len(placeholders(forward)) == input_count
-        saved = outputs(forward)[facts(forward.output_node()).first_saved :]
+        saved = outputs(forward)[self.result_count :]
         del saved[len(saved) - self.draw_count :]
         saved.sort(key=lambda node: isinstance(spec_of(node), TensorSpec))
         taken = placeholders(backward)
         return (
-            len(taken) == len(saved) + len(self.tangents)
+            not any(self.parts)
+            and len(taken) == len(saved) + len(self.tangents)
             and all(a.name == b.name for a, b in zip(saved, taken, strict=False))
             and len(outputs(backward)) == input_count
             and not inputs_with(backward, Role.STATE)
@@ -54,11 +62,9 @@ def as_callable(
     traced: Traced, runs: Sequence[Any], examples: Sequence[Any], replay: Replay
 ) -> Callable[..., Any]:
     call = _Differentiable(traced, replay, *runs) if len(runs) > 1 else _plain(runs[0], examples)
-    forward = traced.graphs[0]
-    specs = [
-        spec_of(n) if isinstance(n, fx.Node) else None
-        for n in outputs(forward)[: facts(forward.output_node()).first_saved]
-    ]
+    if any(traced.parts):
+        call = _taking_parts(call, traced.parts)
+    specs = traced.outlines[0].results[: traced.result_count]
     dynamic = {
         i: dims
         for i, spec in enumerate(specs)
@@ -72,6 +78,19 @@ def as_callable(
         return results
 
     return with_marks if dynamic else call
+
+
+def _taking_parts(call: Callable[..., Any], parts: list[list[str]]) -> Callable[..., Any]:
+    getters = [
+        (i, path and attrgetter(path)) for i, own in enumerate(parts) for path in own or [""]
+    ]
+
+    def with_parts(*args: Any) -> Any:
+        with _torch.no_torch_function():
+            plain = [get(args[i]) if get else args[i] for i, get in getters]
+        return call(*plain)
+
+    return with_parts
 
 
 def _plain(run: Run, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -90,12 +109,12 @@ class _Differentiable:
     def __init__(self, traced: Traced, replay: Replay, forward: Run, backward: Backward) -> None:
         self.forward, self.backward, self.replay = forward, backward, replay
         self.written, self.draw_count = traced.written, traced.draw_count
-        self.result_count = facts(traced.graphs[0].output_node()).first_saved
+        self.result_count = traced.result_count
         self.orders = {
             i: sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
             for i, strides in traced.tangents.items()
         }
-        self.no_gradient = [i for i, grad in enumerate(outputs(traced.graphs[1])) if grad is None]
+        self.no_gradient = [i for i, grad in enumerate(backward.outline.results) if grad is None]
 
     def __call__(self, *args: Any) -> Any:
         inputs = list(args)

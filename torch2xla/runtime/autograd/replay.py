@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch2xla._compat import _torch
@@ -35,7 +35,7 @@ class Replay:
     """Made while a graph is traced, in the modes that Dynamo then guards."""
 
     def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], line: str | None, strict: bool
+        self, module: Any, examples: Sequence[Any], line: str | None, strict: bool
     ) -> None:
         self.module, self.line, self.strict = module, line, strict
         self.tracked = list(map(_is_tracked, examples))

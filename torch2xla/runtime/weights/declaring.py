@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -67,9 +68,7 @@ def _enrol(
 
 def _parts(weight: Any) -> list[Tensor]:
     """Of a subclass, such as a quantized weight, programs take the tensors inside it."""
-    if type(weight) in (Tensor, nn.Parameter) or not hasattr(weight, "__tensor_flatten__"):
-        return [weight]
-    return [p for name in weight.__tensor_flatten__()[0] for p in _parts(getattr(weight, name))]
+    return [attrgetter(path)(weight) for path in _torch.paths_to_parts(weight)] or [weight]
 
 
 class Trained:
@@ -102,27 +101,46 @@ class Trained:
             resident.may_run_ahead = True
 
 
-def weight_positions(module: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
-    """Which of a Dynamo graph's inputs are parameters or buffers."""
-    inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
-    return [
-        i
-        for i, (node, value) in enumerate(inputs)
-        if isinstance(value, nn.Parameter)
-        or (isinstance(value, Tensor) and "._buffers[" in _torch.source_name(node))
-    ]
+class Inputs(NamedTuple):
+    """What a Dynamo graph is first called with."""
+
+    values: Sequence[Any]
+    # The expressions by which Dynamo reaches them, and the namespace of those.
+    sources: Sequence[str]
+    scope: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: fx.GraphModule, examples: Sequence[Any]) -> Inputs:
+        """Inside a Dynamo backend."""
+        sources = list(map(_torch.source_name, module.graph.find_nodes(op="placeholder")))
+        return cls(examples, sources, _torch.traced_scope())
+
+    def weights(self) -> list[int]:
+        """The positions of the parameters and buffers."""
+        return [
+            i
+            for i, (value, source) in enumerate(zip(self.values, self.sources, strict=True))
+            if isinstance(value, nn.Parameter)
+            or (isinstance(value, Tensor) and "._buffers[" in source)
+        ]
+
+    def models(self) -> Iterator[nn.Module]:
+        """The outermost modules through which the weights are reached."""
+        for root in {_INTO_MODULE.split(self.sources[i])[0] for i in self.weights()}:
+            with suppress(NameError, KeyError):  # a source that goes through Dynamo's own helpers
+                if isinstance(value := eval(root, dict(self.scope)), nn.Module):
+                    yield value
 
 
 def weight_names(
-    module: fx.GraphModule, examples: Sequence[Any], options: Options, placement: Placement
+    inputs: Inputs, options: Options, placement: Placement
 ) -> dict[int, Sequence[str]]:
-    """Inside a Dynamo backend: the names of each input that is a parameter or a buffer."""
-    sources = [_torch.source_name(node) for node in module.graph.find_nodes(op="placeholder")]
-    weights = {i: examples[i] for i in weight_positions(module, examples)}
+    """The names of each input that is a parameter or a buffer."""
+    sources, weights = inputs.sources, {i: inputs.values[i] for i in inputs.weights()}
     residents = dict(zip(weights, _enrol(list(weights.values())), strict=True))
     if placement.rules is not None and placement.rules.patterns:
         ids = set(map(id, weights.values()))
-        models = [*modules_in(sources[i] for i in weights), *_modules_being_called()]
+        models = [*inputs.models(), *_modules_being_called()]
         owners = [m for m in models if not ids.isdisjoint(map(id, m.parameters()))]
         is_declared = any(resident.names for resident in residents.values())
         # A module that was declared may well be larger than any that can be found from here.
@@ -138,13 +156,6 @@ def _is_part_of_more(model: nn.Module) -> bool:
     name, param = next(model.named_parameters())
     known = _enrol([param])[0].names
     return bool(known) and name.replace("_orig_mod.", "") not in known
-
-
-def modules_in(sources: Iterable[str]) -> Iterator[nn.Module]:
-    for root in {_INTO_MODULE.split(source)[0] for source in sources}:
-        with suppress(NameError, KeyError):  # a source that goes through Dynamo's own helpers
-            if isinstance(value := _torch.evaluate_source(root), nn.Module):
-                yield value
 
 
 def _modules_being_called() -> Iterator[nn.Module]:

@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from torch2xla._compat import _torch
+from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.compiler.passes.folding import Folded, fold
 from torch2xla.errors import OptionError, explain, user_line
 from torch2xla.graph.capture import as_module
 from torch2xla.graph.facts import Role
-from torch2xla.graph.ops import inputs_with, placeholders
+from torch2xla.graph.ops import inputs_with
 from torch2xla.options import Options
 from torch2xla.runtime.weights import changes, declaring, residence
 
@@ -93,10 +94,10 @@ def forget_snapshot() -> None:
     _Shared._compiled = _Shared._count = -1
 
 
-def snapshot_models(module: fx.GraphModule, weights: Sequence[int], options: Options) -> None:
+def snapshot_models(inputs: declaring.Inputs, options: Options) -> None:
     """Takes in the parameters that only a later graph will read, as on another branch."""
-    snapshot, inputs = options.snapshot or _Shared.snapshot(), placeholders(module.graph)
-    for model in declaring.modules_in(_torch.source_name(inputs[i]) for i in weights):
+    snapshot = options.snapshot or _Shared.snapshot()
+    for model in inputs.models():
         for parameter in model.parameters():
             if type(parameter) is nn.Parameter:
                 snapshot.of(parameter)
@@ -105,8 +106,8 @@ def snapshot_models(module: fx.GraphModule, weights: Sequence[int], options: Opt
 class FrozenGraph:
     """Runs a graph on a snapshot of its weights. A buffer that is seen to change is left live."""
 
-    def __init__(self, graph: fx.Graph, build: Callable[..., Any], options: Options) -> None:
-        self.graph, self._build, self._options = graph, build, options
+    def __init__(self, outline: Outline, build: Callable[..., Any], options: Options) -> None:
+        self.graph, self._build, self._options = outline.graph, build, options
         self._frozen: _Frozen | None = None
         self._lock = threading.Lock()
 
@@ -128,7 +129,7 @@ class FrozenGraph:
     @cached_property
     def _as_traced(self) -> Callable[[list[Any]], Any]:
         """For a dispatch mode, which must see eager's ops."""
-        return self._build(self.graph)
+        return self._build(Outline(self.graph))
 
     def _refold(self, inputs: list[Any], live: Sequence[int] = ()) -> _Frozen:
         with self._lock, _torch.neutral_dispatch():
@@ -139,7 +140,7 @@ class FrozenGraph:
             else:
                 positions = set(self._frozen.folded.weights).difference(live)
             folded = fold(self.graph, positions, self._options.kernels)
-            self._frozen = _Frozen(folded, self._build(folded.main), inputs)
+            self._frozen = _Frozen(folded, self._build(Outline(folded.main)), inputs)
             return self._frozen
 
 

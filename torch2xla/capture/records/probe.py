@@ -1,0 +1,385 @@
+"""Reads again all that Dynamo read for a frame, and finds whether any of it has changed.
+
+Dynamo's own guards hold addresses, and leave out what seldom changes within a process. A probe
+holds descriptions, and also covers what was read with no guard or was looked for and not found.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from abc import ABCMeta
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch2xla._compat._torch import frames
+from torch2xla._compat._torch.frames import Source
+from torch2xla.capture.records.descriptions import (
+    LITERALS,
+    Definitions,
+    NoRecord,
+    attributes,
+    code_digest,
+    digest,
+    identity,
+    nested_code,
+    words_in,
+)
+from torch2xla.compiler.cache.coverage import PACKAGE
+
+
+def _tensor(tensor: Tensor, size: list[Any], stride: list[Any]) -> Any:
+    live, traced = (*tensor.shape, *tensor.stride()), (*size, *stride)
+    layout = [None if t is None else n for n, t in zip(live, traced, strict=True)]
+    offset = None if None in traced else tensor.storage_offset()
+    return frames.tensor_facts(tensor), layout, offset
+
+
+def _subclass_state(tensor: Any) -> Any:
+    if " at 0x" in (text := repr(tensor.__tensor_flatten__()[1])):
+        raise NoRecord(f"a {type(tensor).__name__} holds an object with no lasting identity")
+    return text
+
+
+def _strictly(value: Any, recompile_hint: str = "") -> Any:
+    return identity(value, is_strict=True)
+
+
+# For each kind of guard, what it compares beyond the `_outside` of a value.
+_ASKED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"), _strictly),
+    **dict.fromkeys(("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"), _strictly),
+    **dict.fromkeys(("CLOSURE_MATCH", "FUNCTION_MATCH"), _strictly),
+    "HASATTR": lambda value, attr: hasattr(value, attr),
+    "TENSOR_MATCH": _tensor,
+    "TENSOR_SUBCLASS_METADATA_MATCH": _subclass_state,
+    "DISPATCH_KEY_SET_MATCH": lambda keys: keys.raw_repr(),
+    "NO_TANGENT_MATCH": lambda x: torch.autograd.forward_ad.unpack_dual(x).tangent is None,
+    "ORDERED_DICT_KEYS_MATCH": lambda value: identity(list(value)),
+    "ORDERED_DICT_ORDER_MATCH": lambda value: identity(list(value)),
+}
+# The outside of the value settles these, or which of the values are one object does.
+_IMPLIED = {
+    *("TYPE_MATCH", "NOT_NONE_MATCH", "WEAKREF_ALIVE", "DUPLICATE_INPUT", "SEQUENCE_LENGTH"),
+    *("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"),
+    *("SET_CONTAINS", "SET_NOT_CONTAINS", "NOT_PRESENT_IN_GENERIC_DICT"),
+    "EMPTY_NN_MODULE_HOOKS_DICT",
+}
+# These have no source. A record's key covers them, but for the conditions on sizes.
+_AMBIENT = {
+    *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "FX_ANNOTATION"),
+    *("TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FUNCTORCH_STACK_MATCH"),
+    *("DUAL_LEVEL", "SHAPE_ENV"),
+}
+# Dynamo calls such a function of torch's, and takes the answer for a constant.
+_QUESTION = re.compile(r"^_?(is|are|get|current|device_count)(_|$)|_(enabled|allowed|available)$")
+_ADDRESSES = range(2**22, 2**57)
+_TORCH_AND_OURS = (f"{os.path.dirname(torch.__file__)}/", f"{PACKAGE}/")
+_STANDARD_LIBRARY = re.compile(
+    f"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!site-|dist-)"
+)
+
+
+class Read(NamedTuple):
+    source: Source
+    # The position of the read that this one starts from.
+    base: int | None
+    asked: list[tuple[str, dict[str, Any]]]
+    # A number that the graph takes as an input may have any value.
+    is_symbolic: bool
+    is_never_guarded: bool
+
+
+class Change(NamedTuple):
+    what: str
+    # Whether the record is only for other inputs, and so may well serve a later call.
+    is_of_inputs: bool = False
+
+
+@dataclass
+class Probe:
+    reads: list[Read]
+    # For a global of Dynamo's own that holds one of the values read, that value's position.
+    aliases: dict[str, int]
+    traced: frozenset[bytes]
+    words: frozenset[str]
+    facts: list[Any] = field(default_factory=list)
+    # For each namespace among the reads, those of the `words` that it had.
+    names: dict[int | None, Set[Any]] = field(default_factory=dict)
+    definitions: list[tuple[str, bytes]] = field(default_factory=list)
+
+    def take(
+        self, scope: dict[str, Any], code: Sequence[CodeType], constants: Sequence[Any]
+    ) -> None:
+        """Notes the values of now. Raises if that would not cover all the `code` that ran.
+
+        The `constants` are those of the bytecode that Dynamo made of it.
+        """
+        values: list[Any] = []
+        self.facts = list(self._facts(scope, values))
+        self.names = dict(self._namespaces(scope, values))
+        definitions = self._definitions(values)
+        self.definitions = list(_digests(definitions, values))
+        covered = {id(part) for own in (code[0], *definitions.code) for part in nested_code(own)}
+        per_process = _per_process(values, constants)
+        for part in code:
+            file = part.co_filename
+            if id(part) not in covered and not file.startswith(frames.DYNAMO_FOLDER):
+                raise NoRecord(f"nothing shows how it reaches {part.co_qualname} in {file}")
+            is_fixed = file.startswith(_TORCH_AND_OURS) or _STANDARD_LIBRARY.match(file)
+            if not is_fixed and (used := per_process.intersection(part.co_names)):
+                raise NoRecord(f"{part.co_qualname} in {file} uses {min(used)}")
+
+    def change(self, scope: dict[str, Any], values: list[Any]) -> Change | None:
+        """The first one. If there is none, `values` then has what each read gave."""
+        live = self._facts(scope, values)
+        for read, fact in zip(self.reads, self.facts, strict=True):
+            try:
+                is_same = next(live) == fact
+            except Exception:
+                is_same = False
+            if not is_same:
+                is_tensor = any(kind == "TENSOR_MATCH" for kind, _ in read.asked)
+                return Change(readable(read.source.name), is_tensor)
+        for position, names in self._namespaces(scope, values):
+            if new := names - self.names[position]:
+                return Change(f"{min(map(os.fsdecode, new))}, which did not exist,")
+        digests = _digests(self._definitions(values), values)
+        for known, found in zip(self.definitions, digests, strict=False):
+            if known != found:
+                return Change(known[0])
+        return None
+
+    def _facts(self, scope: dict[str, Any], values: list[Any]) -> Iterator[Any]:
+        """One at a time, so that a value's class is checked before anything is read from it."""
+        firsts: dict[int, int] = {}
+        named = defaultdict(list)
+        for name, position in self.aliases.items():
+            named[position].append(name)
+        for position, read in enumerate(self.reads):
+            value = frames.read(read.source, read.base is None or values[read.base], scope)
+            values.append(value)
+            if position in named:
+                scope["G"].update(dict.fromkeys(named[position], value))
+            kind = type(value)
+            if kind in LITERALS:
+                yield kind.__name__ if read.is_symbolic and not read.asked else repr(value)
+                continue
+            first = None if kind in (tuple, MethodType) else firsts.setdefault(id(value), position)
+            outside = first if first not in (None, position) else _outside(value)
+            asked = [_ASKED[name](value, **keywords) for name, keywords in read.asked]
+            yield kind.__qualname__, outside, asked
+
+    def _namespaces(self, scope: dict[str, Any], values: list[Any]) -> Iterator[Any]:
+        """These gain names all the time, so only a name that the code may have missed counts."""
+        yield None, self.words & scope["G"].keys()
+        for position, value in enumerate(values):
+            if issubclass(type(value), ModuleType):
+                yield position, self.words & vars(value).keys()
+            elif value is sys.modules or _is_globals(value):
+                yield position, self.words & value.keys()
+            elif value is os.environ or value is _ENVIRONMENT:
+                yield position, set(_ENVIRONMENT)
+
+    def _definitions(self, values: list[Any]) -> Definitions:
+        guarded = (
+            v for read, v in zip(self.reads, values, strict=True) if not read.is_never_guarded
+        )
+        definitions = Definitions(self.traced, self.words, set(map(id, guarded)))
+        for read, value in zip(self.reads, values, strict=True):
+            is_code = callable(value) and not isinstance(value, torch.nn.Module)
+            is_unseen = read.is_never_guarded and not isinstance(value, ModuleType)
+            definitions.add(value if is_code or is_unseen else type(value))
+        return definitions
+
+
+_ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
+
+
+def _is_globals(value: Any) -> bool:
+    return type(value) is dict and ("__builtins__" in value or "__build_class__" in value)
+
+
+def _outside(value: Any) -> Any:
+    """What Dynamo can learn of a value without a source for any part of it."""
+    kind = type(value)
+    if value is sys.modules or value is _ENVIRONMENT or _is_globals(value):
+        return None
+    if issubclass(kind, ModuleType):
+        return identity(value)
+    keys: Any = None
+    if issubclass(kind, dict):
+        keys = list(map(identity, dict.keys(value)))
+    elif kind is MappingProxyType:
+        keys = list(map(identity, value))
+    elif issubclass(kind, (tuple, list, deque)):
+        keys = len(value)
+    elif issubclass(kind, (set, frozenset)):
+        keys = identity(set(value))
+    elif issubclass(kind, torch.nn.Module):
+        keys = [list(vars(value).get(name, ())) for name in ("_modules", "_parameters", "_buffers")]
+    elif callable(value):
+        return identity(value), _answer(value)
+    return keys, list(attributes(value))
+
+
+def _answer(function: Any) -> Any:
+    """For a function that Dynamo calls itself, such as `torch.cuda.is_available`."""
+    if function in (importlib.util.find_spec, importlib.metadata.version):
+        return _installed()
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    is_question = package == "torch" and _QUESTION.search(getattr(function, "__name__", ""))
+    if not (is_question or _is_transformers_constant(function)) or isinstance(function, type):
+        return None
+    try:
+        return identity(function())
+    except Exception:
+        return _installed() if package == "transformers" else None
+
+
+def _is_transformers_constant(function: Any) -> bool:
+    """These tell which packages are installed."""
+    is_marked = getattr(function, "_dynamo_marked_constant", False) is True
+    return is_marked and function.__module__ == "transformers.utils.import_utils"
+
+
+@cache
+def _installed() -> bytes:
+    folders = [os.listdir(path or ".") for path in sys.path if os.path.isdir(path or ".")]
+    importable = re.compile(r"\w+(\.py|\..*so)?|.*-info").fullmatch
+    return digest([sorted(set(filter(importable, names)) - {"__pycache__"}) for names in folders])
+
+
+def _digests(definitions: Definitions, values: list[Any]) -> Iterator[tuple[str, bytes]]:
+    yield from definitions.digests()
+    # `register` changes what `isinstance` says, and leaves no mark on either class.
+    kinds = dict.fromkeys(v if isinstance(v, type) else type(v) for v in values)
+    abstract = [v for v in kinds if type(v) is ABCMeta]
+    table = [[issubclass(kind, base) for kind in kinds] for base in abstract]
+    yield "the classes that an abstract class has registered", digest(table)
+
+
+def _per_process(values: list[Any], constants: Sequence[Any]) -> set[str]:
+    """The functions whose results Dynamo has built in, and another process would not repeat."""
+    found = {"comptime", *(v.__name__ for v in values if v is id or v is hash)}
+    # An `id` does no harm if it neither comes into the frame nor leaves it.
+    held = (v if isinstance(v, (dict, set, tuple, list)) else [v] for v in (*values, *constants))
+    if "id" in found and not any(type(n) is int and n in _ADDRESSES for v in held for n in v):
+        found.remove("id")
+    return found
+
+
+def readable(source: str) -> str:
+    """One of Dynamo's expressions, closer to how the user would write it."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", source)
+    source = re.sub(r"G\['___?(builtins_dict|unnamed_scope)\w*'\]\['(\w+)'\]", r"\2", source)
+    source = re.sub(r"[LG]\['(?:__import_)?(\w+)'\]", r"\1", source)
+    return re.sub(r"\bcallee\b", "model", source).replace("_dot_", ".")
+
+
+def probe_for(
+    trace: frames.Trace,
+    guards: frames.Guards,
+    inputs: Sequence[Source],
+    unnamed: Mapping[str, Any],
+    scope: dict[str, Any],
+) -> Probe:
+    """It has yet to `take` its facts. `unnamed` are globals of Dynamo's to find a way to."""
+    asked: dict[str, dict[str, tuple[str, dict[str, Any]]]] = defaultdict(dict)
+    wanted = []
+    for kind, source, keywords in guards.checks:
+        if kind in _ASKED and (kind != "TENSOR_MATCH" or source in guards.layouts):
+            keywords = guards.layouts[source] if kind == "TENSOR_MATCH" else keywords
+            asked[source.name][f"{kind}{keywords}"] = kind, keywords
+        elif kind not in _IMPLIED and kind not in _AMBIENT:
+            raise NoRecord(f"Dynamo has a guard of the kind {kind} on {readable(source.name)}")
+        if kind not in _AMBIENT:
+            wanted += [source, *(v for v in keywords.values() if isinstance(v, Source))]
+    read = trace.read()
+    constants = set(filter(None, map(frames.constant_name, read)))
+    wanted += [source for source in read if not frames.constant_name(source)]
+    sizes = [source for source in inputs if source.name not in asked]
+    symbolic = {source.name for source in (*trace.symbolic, *sizes)}
+
+    plan = _Plan(asked, symbolic, unnamed, scope)
+    # The arguments come first, since they differ most often.
+    plan.add_all(sorted([*wanted, *inputs], key=lambda source: "._" in source.name))
+    constants -= {v.__name__ for v in plan.values if callable(v) and _is_transformers_constant(v)}
+    if constants:
+        raise NoRecord(f"Dynamo took the result of {min(constants)} for a constant")
+    code = list({id(part): part for part in trace.code}.values())
+    return Probe(plan.reads, plan.aliases, frozenset(map(code_digest, code)), words_in(code))
+
+
+class _Plan:
+    """Puts sources in an order in which each can be read from those before it."""
+
+    def __init__(
+        self,
+        asked: Mapping[str, Mapping[str, Any]],
+        symbolic: Set[str],
+        unnamed: Mapping[str, Any],
+        scope: dict[str, Any],
+    ) -> None:
+        self._asked, self._symbolic, self._scope = asked, symbolic, scope
+        self._unnamed = dict(unnamed)
+        self._positions: dict[str, int] = {}
+        self.reads: list[Read] = []
+        self.values: list[Any] = []
+        self.aliases: dict[str, int] = {}
+
+    def add_all(self, sources: Sequence[Source]) -> None:
+        while True:
+            sources = [source for source in sources if self._add(source) is None]
+            if not self._unnamed:
+                return
+            routes = ((name, self._route_to(value)) for name, value in self._unnamed.items())
+            name, route = next((pair for pair in routes if pair[1]), (None, None))
+            if name is None or route is None:
+                raise NoRecord(f"Dynamo keeps an object of this process as {min(self._unnamed)}")
+            del self._unnamed[name]
+            self.aliases[name] = self._add(route)  # type: ignore[assignment]
+
+    def _add(self, source: Source) -> int | None:
+        """Its position, or None if it has to wait for one of the unnamed globals."""
+        if not frames.is_readable(source):
+            raise NoRecord(f"Dynamo read a value of the kind {type(source).__name__}")
+        if (name := source.name) in self._positions:
+            return self._positions[name]
+        earlier = frames.base_of(source)
+        base = earlier and self._add(earlier)
+        if (earlier and base is None) or frames.global_name(source) in self._unnamed:
+            return None
+        if name not in self._positions:  # some sources only label their base
+            self._positions[name] = len(self.reads)
+            self.values.append(frames.read(source, base is None or self.values[base], self._scope))
+            asked = list(self._asked.get(name, {}).values())
+            is_symbolic, is_skipped = name in self._symbolic, frames.is_never_guarded(source)
+            self.reads.append(Read(source, base, asked, is_symbolic, is_skipped))
+        return self._positions[name]
+
+    def _route_to(self, wanted: Any) -> Source | None:
+        """To a tensor's class, or to the globals of a function from no imported module."""
+        for read, value in zip(self.reads, self.values, strict=True):
+            if value is wanted:
+                return read.source
+            if type(value) is wanted:
+                return frames.class_of(read.source)
+            if type(value) in (FunctionType, MethodType) and value.__globals__ is wanted:
+                return frames.attribute(read.source, "__globals__")
+            is_class = isinstance(value, type)
+            for name, member in vars(value if is_class else type(value)).items():
+                if type(member) is FunctionType and member.__globals__ is wanted:
+                    owner = read.source if is_class else frames.class_of(read.source)
+                    return frames.attribute(owner, name, "__globals__")
+        return None
