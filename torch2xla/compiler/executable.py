@@ -102,10 +102,11 @@ def compile_function(function: Function, job: Job, key: Key | None, lines: Any =
     """
     start, cache = time.perf_counter(), _cache_for(job)
     with compiling():
-        lowered, notes = _lower(function, job)
+        lowered, notes, ran_users_code = _lower(function, job)
         code, key = [part.as_text() for part in lowered], _with_job(key, job)
-        # JAX sets up a custom call's library while lowering, so that cannot be skipped.
-        if key is None or any(map(_FOREIGN_CALL.search, code)):
+        # Only running a user's converter tells what it does. And JAX sets up a custom call's
+        # library while lowering, so that cannot be skipped.
+        if key is None or ran_users_code or any(map(_FOREIGN_CALL.search, code)):
             key = base_key(lines).joined(
                 code, job.target.is_deterministic, serialize.dumps(notes, lines)
             )
@@ -120,7 +121,7 @@ def compile_function(function: Function, job: Job, key: Key | None, lines: Any =
 
 def _with_job(key: Key | None, job: Job) -> Key | None:
     fixed = job.signature, job.target, job.contract, job.shardings and job.shardings.inputs
-    return None if key is None or TABLE.custom else key.joined(fixed)
+    return key and key.joined(fixed, sorted(TABLE.custom))
 
 
 def _cache_for(job: Job) -> ProgramCache:
@@ -196,8 +197,10 @@ def compiling() -> Iterator[None]:
 
 def _lower(
     function: Function, job: Job
-) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool]]:
-    """The main program and any precheck; then the checks, and whether it is random."""
+) -> tuple[list[jax.stages.Lowered], tuple[tuple[Check, ...], bool], bool]:
+    """The main program and any precheck; the checks, and whether it is random; and whether a
+    converter of the user's ran.
+    """
     signature, target, layout = job.signature, job.target, job.shardings
     tracer = _Tracer(function, job)
     whole = (
@@ -227,7 +230,7 @@ def _lower(
         traces[0] = trace(main or jaxpr_as_fun(jaxpr), signature.donated, out_shardings=outputs)
     elif main is not None:
         traces[0] = trace(main, signature.donated)
-    return list(map(_jax.lower, traces)), (tracer.checks, tracer.is_random)
+    return list(map(_jax.lower, traces)), (tracer.checks, tracer.is_random), bool(tracer.users_ops)
 
 
 def _undone_on_failure(jaxpr: Any, signature: Signature) -> Callable[..., list[Array]]:
@@ -247,12 +250,14 @@ class _Tracer:
         self.function, self.signature, self.job = function, job.signature, job
         self.checks: tuple[Check, ...] = ()
         self.is_random = False
+        self.users_ops: set[str] = set()
 
     def main(self, *arrays: Array) -> list[Array]:
         signature = self.signature
         seed = lax.bitcast_convert_type(arrays[-1], jnp.uint32)
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         walker = Walker(self.job.target, key, self.job.default_dtype)
+        self.users_ops = walker.users_ops
         values = self.function(walker, self._logical(arrays))
         specs = (*signature.inputs[: signature.writes], *signature.results)
         outputs = [lax.transpose(v, spec.dim_order) for v, spec in zip(values, specs, strict=True)]

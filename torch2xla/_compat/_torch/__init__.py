@@ -6,6 +6,7 @@ Those that only `wrap` and `explain`, the JAX bridges or `train_step` need are i
 from __future__ import annotations
 
 import ctypes
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -109,6 +110,24 @@ def is_mutable(op: Any) -> bool:
 def is_composite(op: Any) -> bool:
     """Whether the op is defined in terms of others, which `op.decompose` then calls."""
     return isinstance(op, OpOverload) and op._can_decompose()
+
+
+def is_opaque_in_traces(op: Any) -> bool:
+    """Whether tracing it without gradients asks for nothing but the shapes of its results."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_cast = any(map(has_kernel, ("AutocastCPU", "AutocastCUDA")))
+    return not (is_cast or is_composite(op) or is_mutable(op) or op.is_view)
+
+
+def shape_function(op: Any) -> Any:
+    """What `register_fake` was given, if anything."""
+    kernel = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    return definition._abstract_fn if definition else kernel and inspect.unwrap(kernel.func)
+
+
+def signature_of(op: Any) -> Any:
+    return str(op._schema), list(map(str, op.tags))
 
 
 def overloads_of(op: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from torch2xla._compat._torch import frames
 from torch2xla.capture.linked import Linked
 from torch2xla.capture.records.descriptions import LITERALS, NoRecord, identity, nested_code
 from torch2xla.capture.records.probe import Change, Probe, probe_for, readable
-from torch2xla.compiler.cache.key import calls_in, calls_key
+from torch2xla.compiler.cache.key import Calls, calls_in, calls_key
 from torch2xla.graph import serialize
 from torch2xla.options import Options
 from torch2xla.runtime.overlap import shares_memory
@@ -72,7 +72,7 @@ class Record:
     resumptions: dict[str, frames.Resumption]
     builtins: list[str]
     graph: Graph | None
-    calls_digest: str | None
+    calls: Calls
     has_inlined_subclass: bool
     sizes_learnt: dict[str, Any]
 
@@ -95,7 +95,9 @@ class Record:
         inputs = Inputs([by_name[source] for source in sources], sources, scope)
         if shares_memory(inputs.values):
             return Change("which of its tensors share memory", is_of_inputs=True)
-        if calls_key(self.graph.calls) != self.calls_digest:
+        for name in self.calls.imports:
+            _module(name)
+        if calls_key(self.graph.calls) != self.calls:
             return Change("a function of torch's, or one that it calls,")
         return Match(self, inputs)
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from torch2xla._compat import _torch
+from torch2xla.converters import TABLE
 from torch2xla.graph.ops import op_name
 from torch2xla.graph.symbols import Formula
 
@@ -53,6 +54,19 @@ def _is_torchaos(target: Any) -> bool:
     return isinstance(target, type) and target.__module__.startswith("torchao.")
 
 
+def is_users_op(target: Any) -> bool:
+    is_op = isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket))
+    return is_op and not _torch.is_fixed_op(target)
+
+
+def _converted(op: Any) -> Any:
+    """An op that stays whole. Its converter runs in each process, and is held to these shapes."""
+    if op_name(op) not in TABLE.custom or not _torch.is_opaque_in_traces(op):
+        raise Uncovered
+    shapes = getattr(_torch.shape_function(op), "__code__", None)
+    return _torch.signature_of(op), shapes and (shapes.co_code, repr(shapes.co_consts))
+
+
 def name_of(target: Any, depth: int = 0) -> Any:
     """What identifies a node's function or method in any process."""
     if isinstance(target, str):
@@ -64,8 +78,10 @@ def name_of(target: Any, depth: int = 0) -> Any:
         return target.__module__, target.__qualname__, sys.modules["torchao"].__version__
     if isinstance(target, _torch.HigherOrderOperator):
         is_known = target.name() in _CONTROL_FLOW
+    elif is_users_op(target):
+        return list(map(_converted, _torch.overloads_of(target)))
     elif isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
-        is_known = _torch.is_fixed_op(target)
+        is_known = True
     elif isinstance(target, FunctionType) and depth < 4:
         if not target.__code__.co_filename.startswith(_FOLDERS):
             raise Uncovered

@@ -18,7 +18,14 @@ from torch import Tensor, fx
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import aot
-from torch2xla.compiler.cache.coverage import PACKAGE, Uncovered, is_quantized, literal, name_of
+from torch2xla.compiler.cache.coverage import (
+    PACKAGE,
+    Uncovered,
+    is_quantized,
+    is_users_op,
+    literal,
+    name_of,
+)
 from torch2xla.compiler.cache.reach import reached, replaced, rules_of
 from torch2xla.graph.capture import module_path, stack_trace
 from torch2xla.graph.facts import body_of, facts
@@ -48,7 +55,7 @@ def lines_of(graph: fx.Graph) -> tuple[str, ...]:
 
 
 def captured_key(graph: fx.Graph) -> Key | None:
-    """None if the graph has ops of the user's."""
+    """None if the graph has ops of the user's that have no converter."""
 
     def read(node: fx.Node) -> Any:
         known, values = facts(node), None
@@ -79,12 +86,18 @@ def trace_key(graph: fx.Graph) -> Key | None:
             meaning = _tensor_meaning(value)
         elif node.op == "placeholder":
             meaning = describe(value)
+        elif is_users_op(node.target):
+            # Its derivative is the user's code, and so is what gives its results' shapes.
+            results = _torch.pytree.tree_leaves(value)
+            if any(getattr(result, "requires_grad", False) for result in results):
+                raise Uncovered
+            meaning = meaning, describe(value)
         return stack_trace(node), body, meaning
 
     if _torch.saved_tensor_hooks_active() or aot.has_users_kernels():
         return None
     key, subclasses = _key(graph, read), calls_key(_subclasses(graph))
-    return key.joined(tracing_switches(), subclasses) if key and subclasses else None
+    return key.joined(tracing_switches(), subclasses.digest) if key and subclasses else None
 
 
 def _tensor_meaning(value: Any) -> Any:
@@ -116,22 +129,31 @@ def calls_in(module: fx.GraphModule) -> list[Any]:
     return [*called, *_subclasses(module.graph)]
 
 
-def calls_key(calls: Collection[Any]) -> str | None:
+class Calls(NamedTuple):
     """The part of `trace_key` that can change while the graph stays the same."""
+
+    digest: str
+    # The digest is the same only in a process that has imported these.
+    imports: frozenset[str]
+
+
+def calls_key(calls: Collection[Any]) -> Calls | None:
     if _torch.saved_tensor_hooks_active() or aot.has_users_kernels():
         return None
+    imports: set[str] = set()
     try:
-        return base_key().joined(list(map(name_of, calls)), _reached_by(calls)).digest
+        key = base_key().joined(list(map(name_of, calls)), _reached_by(calls, imports))
     except Uncovered:
         return None
+    return Calls(key.digest, frozenset(imports))
 
 
-def _reached_by(calls: Iterable[Any]) -> list[str]:
+def _reached_by(calls: Iterable[Any], imports: set[str]) -> list[str]:
     called = [getattr(Tensor, call) if isinstance(call, str) else call for call in calls]
     called += [
         f for c in called if isinstance(c, type) and issubclass(c, Tensor) for f in rules_of(c)
     ]
-    return reached(function for function in called if isinstance(function, FunctionType))
+    return reached((f for f in called if isinstance(f, FunctionType)), imports)
 
 
 def _key(graph: fx.Graph, read: Reader) -> Key | None:
@@ -156,7 +178,7 @@ def _key(graph: fx.Graph, read: Reader) -> Key | None:
         return found
 
     try:
-        meaning = rows(graph), _reached_by(calls)
+        meaning = rows(graph), _reached_by(calls, set())
     except Uncovered:
         return None
     return base_key(tuple(lines)).joined(meaning)

@@ -133,9 +133,9 @@ def derived(
     Besides the source, it may depend only on what the repr of `setting` tells. None is no setting.
     It may be called much later, so it must hold no tensor.
     """
-    is_worth_it = setting is not None and source.size >= MIN_NODES and not TABLE.custom
+    is_worth_it = setting is not None and source.size >= MIN_NODES
     disk = DiskCache.open(options) if is_worth_it else None
-    key = disk and source.key and source.key.joined(setting)
+    key = disk and source.key and source.key.joined(setting, sorted(TABLE.custom))
     if disk and key and (entry := disk.load(key)) is not None:
         once = cache(derive)
         for i, outline in enumerate(entry[0]):

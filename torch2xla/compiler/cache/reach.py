@@ -28,8 +28,11 @@ _TENSOR_CLASSES = (Tensor, torch.nn.Parameter)
 _PUBLIC = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, *_TENSOR_CLASSES)
 
 
-def reached(functions: Iterable[FunctionType]) -> list[str]:
-    """What each name that they can look up stands for. Raises if that is code of the user's."""
+def reached(functions: Iterable[FunctionType], imports: set[str]) -> list[str]:
+    """What each name that they can look up stands for. Raises if that is code of the user's.
+
+    Of the modules that they import as they run, `imports` gets those that this could look into.
+    """
     operators = [(k, v) for c in _TENSOR_CLASSES for k, v in vars(c).items() if k.startswith("__")]
     pending: list[tuple[str, Any]] = [("", function) for function in functions]
     pending += [(name, value) for name, value in operators if _is_foreign(value)]
@@ -48,7 +51,7 @@ def reached(functions: Iterable[FunctionType]) -> list[str]:
             found.add(f"{name}={_identity(value)}")
             if id(value) not in seen:
                 seen.add(id(value))
-                pending += _looked_up(value)
+                pending += _looked_up(value, imports)
     return sorted(found)
 
 
@@ -100,7 +103,7 @@ def _identity(value: Any) -> str:
     raise Uncovered
 
 
-def _looked_up(function: Any) -> Iterator[tuple[str, Any]]:
+def _looked_up(function: Any, imports: set[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(function, (*NATIVE_KINDS, _torch.OpOverload, _torch.OpOverloadPacket)):
         return
     if not isinstance(function, FunctionType):
@@ -117,10 +120,9 @@ def _looked_up(function: Any) -> Iterator[tuple[str, Any]]:
     yield from ((f"{code.co_name}.{i}", value) for i, value in enumerate(defaults))
     # Which object an attribute is read from is not known, so each name is tried on all of them.
     names = set(_names_in(code))
-    imported = [
-        sys.modules[name] for name in names if name.startswith("torch.") and name in sys.modules
-    ]
-    spaces = [scope, *map(vars, (*_TENSOR_CLASSES, *imported))]
+    imported = [name for name in names if name.startswith("torch.") and name in sys.modules]
+    imports.update(imported)
+    spaces = [scope, *map(vars, (*_TENSOR_CLASSES, *map(sys.modules.__getitem__, imported)))]
     owners = set()
     for space in spaces:
         for name in names & space.keys():

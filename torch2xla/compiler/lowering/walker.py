@@ -55,6 +55,7 @@ class Walker:
         self.target, self._default_dtype = target, default_dtype or torch.get_default_dtype()
         self.checks: list[Check] = []
         self.keys_drawn = 0
+        self.users_ops: set[str] = set()
         # The least code among failed checks, an index into `checks`. None if there are none.
         self.failure: Array | None = None
         self._key = key
@@ -117,6 +118,8 @@ class Walker:
         converter = TABLE.find(node.target)
         assert converter is not None, f"{node.target} was not legalised"
         self._node = node
+        if not converter.builtin:
+            self.users_ops.add(op_name(node.target))
         traced_op, _, path = facts(node).origin
         try:
             with jax.named_scope(path) if path else nullcontext():
@@ -197,6 +200,7 @@ class _Shared:
 
         def block(key: Array | None, zero: Array, *args: Any) -> tuple[list[Any], Array | None]:
             walker = Walker(outer.target, key, outer._default_dtype, zero)
+            walker.users_ops = outer.users_ops
             walker.checks = outer.checks
             results = walker.run(graph, args)
             self._may_draw = walker.keys_drawn > 0

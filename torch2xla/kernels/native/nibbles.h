@@ -6,7 +6,7 @@
 #include "sources.h"
 
 // With a row for each input, and a column for each output.
-struct Nibbles : Source {
+struct Nibbles final : Source {
   static constexpr Index kBlock = 4 * kLanes;
   const char* data;
   // For each group of inputs and each output, a scale and then an offset.

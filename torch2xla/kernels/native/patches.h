@@ -21,7 +21,7 @@ struct Slide {
 };
 
 // Each group of channels is one matrix of the batch.
-struct Patches : Source {
+struct Patches final : Source {
   Input entries;
   Extent images;
   Slide down, across;

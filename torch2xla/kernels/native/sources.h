@@ -52,7 +52,7 @@ APART void widen(const char* from, Index length, float* to) {
   if (i < length) save(to + i, load(kType, from, i, length - i));
 }
 
-struct Matrix : Source {
+struct Matrix final : Source {
   Input entries;
   Extent extent;
   Index stride, batch_stride = 0;
