@@ -22,6 +22,8 @@ from torch.utils._ordered_set import OrderedSet
 __all__ = ["Source"]
 
 DYNAMO_FOLDER = torch._dynamo.__path__[0]
+# Dynamo goes into this code by itself, and not because the user's code names it.
+DYNAMOS_OWN_CODE = (DYNAMO_FOLDER, torch._functorch.autograd_function.__file__)
 _ROOTS = ("LocalSource", "GlobalSource", "ImportSource", "TorchFunctionModeStackSource")
 # These stand for objects that Dynamo takes as they are, with no look at what is in them.
 _TRUSTED = ("NNModuleSource", "OptimizerSource", "FSDPNNModuleSource")
@@ -64,8 +66,11 @@ class Trace:
         self.has_inlined_subclass: bool = output.torch_function_subclass_inlined
 
     def read(self) -> list[Source]:
-        """Whether it is guarded or not. What a frame's cell holds also has a source as a local."""
-        named = (s for s in self._read if type(_root(s)) is not source.LocalCellSource)
+        """Whether it is guarded or not. It leaves out Dynamo's constants, and a frame's cells,
+        whose contents have sources as locals.
+        """
+        others = source.LocalCellSource, source.ConstantSource
+        named = (s for s in self._read if not isinstance(_root(s), others))
         return list(filter(self._is_kept, named))
 
     def guards(self) -> Guards:
@@ -117,11 +122,6 @@ def is_readable(value: Source) -> bool:
 def is_never_guarded(value: Source) -> bool:
     """Dynamo takes it that these do not change while a process runs."""
     return any(isinstance(step, source.SkipGuardSource) for step in steps_to(value))
-
-
-def constant_name(value: Source) -> str | None:
-    """For a result of `assume_constant_result`, which Dynamo got by a real call."""
-    return getattr(_root(value), "source_name", None)
 
 
 def global_name(value: Source) -> str | None:

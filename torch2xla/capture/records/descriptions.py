@@ -45,9 +45,17 @@ _KNOWN_BY_REPR = (
 _DICTS = (dict, MappingProxyType)
 # Python adds or fills these as a class is used, and traced code has no use for the rest.
 _INCIDENTAL = frozenset(
-    ("__doc__", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "_abc_impl")
+    (
+        "__doc__",
+        "__dict__",
+        "__weakref__",
+        "__slotnames__",
+        "__annotations__",
+        "_abc_impl",
+        "_autograd_function_id",
+    )
 )
-_NOT_OF_A_FUNCTION = ("__signature__", "_torchdynamo_wrapper_id")
+_NOT_OF_A_FUNCTION = ("__signature__", "_torchdynamo_wrapper_id", "__dynamo_disable")
 # What Dynamo and we note on the user's objects.
 _NOTES = ("_dynamo_", "_torch2xla", "_has_dynamo_")
 # A wrapper's serial number, and the folder in which a notebook's process keeps its cells.
@@ -90,13 +98,27 @@ def words_in(codes: Iterable[CodeType]) -> frozenset[str]:
     return frozenset(filter(str.isidentifier, texts)).union(*(part.co_names for part in parts))
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """An object's own, found without running any code of its class."""
+def is_assumed_constant(value: Any) -> bool:
+    """Dynamo really calls such a function, so nothing shows what it reads."""
+    return callable(value) and "_dynamo_marked_constant" in _own(value)
+
+
+def is_package_test(function: Any) -> bool:
+    """One of those by which a library asks what is installed."""
+    homes = ("transformers.utils.import_utils", "torch._utils_internal")
+    return is_assumed_constant(function) and function.__module__ in homes
+
+
+def _own(value: Any) -> Any:
     try:
-        own = object.__getattribute__(value, "__dict__")
+        return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
-    return {name: item for name, item in own.items() if not str(name).startswith(_NOTES)}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's own, found without running any code of its class."""
+    return {name: item for name, item in _own(value).items() if not str(name).startswith(_NOTES)}
 
 
 def identity(value: Any, is_strict: bool = False) -> Any:
@@ -183,6 +205,8 @@ class Definitions:
         kind = type(value)
         if kind in LITERALS:
             return repr(value)
+        if is_assumed_constant(value) and not is_package_test(value):
+            raise NoRecord(f"Dynamo takes the result of {value.__name__} for a constant")
         if kind is FunctionType or issubclass(kind, (type, ModuleType)):
             if (number := self._numbers.setdefault(id(value), len(self._found))) == len(
                 self._found
@@ -218,7 +242,11 @@ class Definitions:
             return [(each(key), each(item)) for key, item in list(pairs)]
         has_state = not issubclass(kind, (torch.nn.Module, torch.Tensor, logging.Logger, *_OPS))
         state = attributes(value) if has_state and not is_inner else {}
-        return identity(value), [(name, self.describe(v, True)) for name, v in state.items()]
+        return identity(value), [(name, self._unless_a_table(v)) for name, v in state.items()]
+
+    def _unless_a_table(self, value: Any) -> Any:
+        """Dynamo needs a source to look into a table that an object holds, and many such grow."""
+        return None if issubclass(type(value), (list, dict, set)) else self.describe(value, True)
 
     def _function(self, function: FunctionType) -> Any:
         code, scope = code_digest(function.__code__), function.__globals__
@@ -233,7 +261,11 @@ class Definitions:
         is_imported = getattr(sys.modules.get(str(scope.get("__name__"))), "__dict__", 0) is scope
         held = [function.__defaults__, function.__kwdefaults__, *_enclosed(function)]
         number = self._scopes.setdefault(id(scope), len(self._scopes))
-        return *description, is_imported, number, function.__name__, list(map(self.describe, held))
+        # A global that Dynamo did not find, as for each builtin, has no source.
+        names = {name for part in nested_code(function.__code__) for name in part.co_names}
+        found = sorted(n for n in names & scope.keys() if not isinstance(scope[n], ModuleType))
+        place = is_imported, number, function.__name__, found
+        return *description, place, list(map(self.describe, held))
 
     def _class(self, cls: type) -> Any:
         if cls.__flags__ & _IS_IMMUTABLE_CLASS:
@@ -245,7 +277,9 @@ class Definitions:
     def _module(self, module: ModuleType) -> Any:
         members = vars(module)
         named = sorted(self._words & members.keys() - _INCIDENTAL)
-        return identity(module), [(name, self.describe(members[name], True)) for name in named]
+        is_standard = str(identity(module)).partition(".")[0] in sys.stdlib_module_names
+        each = self._unless_a_table if is_standard else partial(self.describe, is_inner=True)
+        return identity(module), [(name, each(members[name])) for name in named]
 
 
 def _enclosed(function: FunctionType) -> Iterator[Any]:

@@ -15,7 +15,6 @@ from abc import ABCMeta
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cache
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ from torch2xla.capture.records.descriptions import (
     code_digest,
     digest,
     identity,
+    is_package_test,
     nested_code,
     words_in,
 )
@@ -134,7 +134,7 @@ class Probe:
         per_process = _per_process(values, constants)
         for part in code:
             file = part.co_filename
-            if id(part) not in covered and not file.startswith(frames.DYNAMO_FOLDER):
+            if id(part) not in covered and not file.startswith(frames.DYNAMOS_OWN_CODE):
                 raise NoRecord(f"nothing shows how it reaches {part.co_qualname} in {file}")
             is_fixed = file.startswith(_TORCH_AND_OURS) or _STANDARD_LIBRARY.match(file)
             if not is_fixed and (used := per_process.intersection(part.co_names)):
@@ -154,11 +154,12 @@ class Probe:
         for position, names in self._namespaces(scope, values):
             if new := names - self.names[position]:
                 return Change(f"{min(map(os.fsdecode, new))}, which did not exist,")
-        digests = _digests(self._definitions(values), values)
-        for known, found in zip(self.definitions, digests, strict=False):
-            if known != found:
-                return Change(known[0])
-        return None
+        try:
+            digests = _digests(self._definitions(values), values)
+            pairs = zip(self.definitions, digests, strict=True)
+            return next((Change(known[0]) for known, found in pairs if known != found), None)
+        except NoRecord:
+            return Change("what Dynamo may take for a constant")
 
     def _facts(self, scope: dict[str, Any], values: list[Any]) -> Iterator[Any]:
         """One at a time, so that a value's class is checked before anything is read from it."""
@@ -239,7 +240,7 @@ def _answer(function: Any) -> Any:
         return _installed()
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     is_question = package == "torch" and _QUESTION.search(getattr(function, "__name__", ""))
-    if not (is_question or _is_transformers_constant(function)) or isinstance(function, type):
+    if not (is_question or is_package_test(function)) or isinstance(function, type):
         return None
     try:
         return identity(function())
@@ -247,13 +248,6 @@ def _answer(function: Any) -> Any:
         return _installed() if package == "transformers" else None
 
 
-def _is_transformers_constant(function: Any) -> bool:
-    """These tell which packages are installed."""
-    is_marked = getattr(function, "_dynamo_marked_constant", False) is True
-    return is_marked and function.__module__ == "transformers.utils.import_utils"
-
-
-@cache
 def _installed() -> bytes:
     folders = [os.listdir(path or ".") for path in sys.path if os.path.isdir(path or ".")]
     importable = re.compile(r"\w+(\.py|\..*so)?|.*-info").fullmatch
@@ -305,18 +299,13 @@ def probe_for(
             raise NoRecord(f"Dynamo has a guard of the kind {kind} on {readable(source.name)}")
         if kind not in _AMBIENT:
             wanted += [source, *(v for v in keywords.values() if isinstance(v, Source))]
-    read = trace.read()
-    constants = set(filter(None, map(frames.constant_name, read)))
-    wanted += [source for source in read if not frames.constant_name(source)]
+    wanted += trace.read()
     sizes = [source for source in inputs if source.name not in asked]
     symbolic = {source.name for source in (*trace.symbolic, *sizes)}
 
     plan = _Plan(asked, symbolic, unnamed, scope)
     # The arguments come first, since they differ most often.
     plan.add_all(sorted([*wanted, *inputs], key=lambda source: "._" in source.name))
-    constants -= {v.__name__ for v in plan.values if callable(v) and _is_transformers_constant(v)}
-    if constants:
-        raise NoRecord(f"Dynamo took the result of {min(constants)} for a constant")
     code = list({id(part): part for part in trace.code}.values())
     return Probe(plan.reads, plan.aliases, frozenset(map(code_digest, code)), words_in(code))
 
