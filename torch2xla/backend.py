@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from torch2xla.capture.dynamo_graphs import compile_dynamo_graph, reset
+from torch2xla.capture.dynamo_graphs import compile_dynamo_graph
+from torch2xla.capture.linking import reset
 from torch2xla.options import parse_options
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch2xla._compat._torch import aot, autograd
 from torch2xla.capture import replaying
 from torch2xla.capture.blocks import example
 from torch2xla.capture.checkpointing import save_random_draws
+from torch2xla.capture.linking import Lasting, runs_of
 from torch2xla.capture.mending import mend_tensorified
 from torch2xla.capture.packed import PackedModule
 from torch2xla.capture.stamping import stamp_out, with_blocks_traced_once
@@ -42,20 +42,6 @@ _WRAPPED = (
     "its graph returns a view of another result or of an input, changes an input that needs a "
     "gradient, trains beside quantized weights, or has other tensor subclasses"
 )
-
-
-@dataclass(frozen=True)
-class Lasting:
-    """All that it takes to run a Dynamo graph in a later process."""
-
-    traced: Traced
-    module: PackedModule
-    line: str | None
-
-    def link(self, inputs: Sequence[Any], build: Build, options: Options) -> Callable[..., Any]:
-        replay = Replay(self.module, inputs, self.line, options.strict)
-        run = as_callable(self.traced, _runs(self.traced, build), inputs, replay)
-        return fallback.guarded(run, self.module, options.strict)
 
 
 class Aten(NamedTuple):
@@ -130,7 +116,7 @@ def to_aten(
         return Aten(tracer.trace(module, inputs), _WRAPPED)
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
-        runs = _runs(traced, build)
+        runs = runs_of(traced, build)
     else:
         wrapped = tracer.trace(module, inputs, is_plain=not others)
         if (traced := tracer.without_wrappers(parts)) is None:
@@ -144,11 +130,6 @@ def to_aten(
 def _gives_a_subclass(module: fx.GraphModule) -> bool:
     results = map(example, module.graph.output_node().all_input_nodes)
     return any(hasattr(result, "__tensor_flatten__") for result in results)
-
-
-def _runs(traced: Traced, build: Build) -> list[Any]:
-    forward, *backward = traced.outlines
-    return [build(forward), *(Backward(outline, build) for outline in backward)]
 
 
 class _Tracer:
@@ -208,7 +189,7 @@ class _Tracer:
         save_random_draws(joint)
         self._draws = replaying.forward_draws(joint.graph)
         self._first_saved = kwargs["num_fwd_outputs"]
-        return aot.default_partition(joint, *args, **kwargs)
+        return aot.partition(joint, *args, **kwargs)
 
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
         if self._first_saved is None:

@@ -14,11 +14,10 @@ from torch import Tensor, fx
 from torch2xla._compat import _transformers
 from torch2xla._compat._torch import dynamo, pytree
 from torch2xla._support.bounded import BoundedTable
-from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.compiler import Entry
-from torch2xla.capture.dynamo.frames import Backend
+from torch2xla.capture.dynamo.frames import Backend, compile_dynamo_graph
 from torch2xla.capture.dynamo.settings import Settings
-from torch2xla.capture.linked import Linked, Run
+from torch2xla.capture.linking import Call, Linked, build_graph
 from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.errors import summary
 from torch2xla.generation.evidence import (
@@ -183,7 +182,7 @@ def _recognised(module: fx.GraphModule, examples: Sequence[Any], options: Option
     return linked.within(_if_recognised, is_whole, all(map(is_library_code, dynamo.traced_code())))
 
 
-def _if_recognised(run: Run, is_whole: bool, is_library: bool) -> Run:
+def _if_recognised(run: Call, is_whole: bool, is_library: bool) -> Call:
     if is_library and (is_whole or not has_patches(_current.get()[0].args[0])):
         return run
 
@@ -205,7 +204,7 @@ def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -
 
     def build(outline: Outline, **keywords: Any) -> Any:
         graphs.append(outline.graph)
-        return dynamo_graphs.build_graph(outline, **keywords)
+        return build_graph(outline, **keywords)
 
     linked = _compiled(module, examples, options, builder=build)
     if not graphs:
@@ -219,7 +218,7 @@ def _proved(module: fx.GraphModule, examples: Sequence[Any], options: Options) -
     return linked.within(_refusing, shown) if shown else linked
 
 
-def _refusing(run: Run, shown: dict[Axis, str]) -> Run:
+def _refusing(run: Call, shown: dict[Axis, str]) -> Call:
     evidence = _current.get()[1]
 
     def refuse(*inputs: Any) -> Any:
@@ -266,11 +265,11 @@ def _compiled(
     # Otherwise the caller's own loop does the repeating, and Python runs for each token.
     repeats = request.repeats and is_whole and not has_effects
     contract = Contract(disposable_state=True, repeats=repeats)
-    linked = dynamo_graphs.compile_dynamo_graph(module, examples, options, contract, **more)
+    linked = compile_dynamo_graph(module, examples, options, contract, **more)
     return linked.within(_as_step, is_whole, has_effects)
 
 
-def _as_step(run: Run, is_whole: bool, has_effects: bool) -> Run:
+def _as_step(run: Call, is_whole: bool, has_effects: bool) -> Call:
     evidence = _current.get()[1]
     evidence.has_effects |= has_effects and evidence.needs_proof
     return run if is_whole else partial(_run_and_fetch, run)

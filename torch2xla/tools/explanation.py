@@ -17,6 +17,7 @@ from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.compiler import Entry, call
 from torch2xla.capture.dynamo.frames import DEFAULT_BACKEND
 from torch2xla.capture.dynamo.settings import Settings
+from torch2xla.capture.linking import build_graph
 from torch2xla.compiler.cache.outlines import Outline
 from torch2xla.converters.dtypes import JAX_DTYPES
 from torch2xla.graph.facts import Origin, Role, facts
@@ -117,7 +118,7 @@ class _Recorder:
         passes: list[_Pass] = []
 
         def build(outline: Outline, options: Options, contract: Contract) -> _Pass:
-            run = dynamo_graphs.build_graph(outline, options, contract)
+            run = build_graph(outline, options, contract)
             passes.append(_Pass(outline.graph, run, self.undo))
             return passes[-1]
 

@@ -13,7 +13,7 @@ from torch2xla._compat import _torch
 from torch2xla._compat._torch import training
 from torch2xla._support.bounded import BoundedTable
 from torch2xla._support.waiting import waiting
-from torch2xla.capture.dynamo_graphs import build_graph
+from torch2xla.capture.linking import build_graph
 from torch2xla.compiler.cache.outlines import derived
 from torch2xla.compiler.targets.discovery import home_device
 from torch2xla.compiler.targets.placement import target_for

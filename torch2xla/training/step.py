@@ -7,14 +7,18 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch2xla._compat._torch import training
+from torch2xla.capture.dynamo.compiler import Entry
+from torch2xla.capture.dynamo.frames import Backend
 from torch2xla.capture.dynamo.settings import Settings
 from torch2xla.capture.functional import ReshapedInput
+from torch2xla.capture.linking import Linked
 from torch2xla.errors import Error, OptionError, UnsupportedError, explain, user_line
 from torch2xla.module.api import unwrap
 from torch2xla.module.wrapper import Wrapper
@@ -25,7 +29,7 @@ from torch2xla.training.devices import Residency
 from torch2xla.training.embedding_hooks import EmbeddingHooks
 from torch2xla.training.errors import CannotFuse
 from torch2xla.training.fused import FusedStep
-from torch2xla.training.loss import current_runner, loss_in_pieces, whole_loss
+from torch2xla.training.loss import call_marked, call_plainly, call_with_autograd, current_runner
 from torch2xla.training.pieces import step_in_pieces
 from torch2xla.training.progress import Progress
 from torch2xla.training.rehearsal import check_optimizer
@@ -75,6 +79,23 @@ def _require(name: str, value: Any, ok: bool, expected: str) -> None:
         raise OptionError(explain(cause, user_line(), f"Pass {expected}."))
 
 
+def _whole_loss(settings: Settings, with_autograd: bool) -> Entry:
+    """A function of `(loss_fn, model, args, kwargs)` whose one graph goes to `current_runner`.
+
+    The settings must have fullgraph=True. `with_autograd` is for a loss that takes gradients
+    itself. It would slow the tracing of any other.
+    """
+    while_tracing = partial(training.loss_tracing, with_autograd)
+    backend = Backend(partial(_compile, True), lambda: "loss", while_tracing)
+    return Entry(call_with_autograd if with_autograd else call_marked, settings, backend)
+
+
+def _compile(is_whole: bool, *args: Any) -> Linked:
+    from torch2xla.training import loss_tracing  # which a start from records never needs
+
+    return (loss_tracing.compile_whole if is_whole else loss_tracing.compile_piece)(*args)
+
+
 class _NotOneGraph(CannotFuse):
     """Tracing the loss failed."""
 
@@ -92,10 +113,12 @@ class TrainStep:
         self._spans_processes = placement is not None and placement.spans_processes
         whole = replace(settings, fullgraph=True)
         self._fused = FusedStep(progress, whole.options, self._residency)
-        self._whole_loss = whole_loss(whole, with_autograd=False)
-        self._with_autograd = whole_loss(whole, with_autograd=True)
+        self._whole_loss = _whole_loss(whole, with_autograd=False)
+        self._with_autograd = _whole_loss(whole, with_autograd=True)
         self._embedding_hooks = EmbeddingHooks(model)
-        self._loss_in_pieces = loss_in_pieces(settings)
+        self._loss_in_pieces = Entry(
+            call_plainly, settings, Backend(partial(_compile, False), lambda: "loss in pieces")
+        )
         # Why the loss cannot be traced as one graph. Finding that out again would be slow.
         self._graph_break: str | None = None
         self._reported: set[str] = set()

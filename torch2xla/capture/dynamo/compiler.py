@@ -15,7 +15,7 @@ from torch import fx
 
 from torch2xla._compat._torch import dynamo
 from torch2xla._compat._torch.dynamo import GLOBAL_HOOKS
-from torch2xla.capture import dynamo_graphs
+from torch2xla.capture import linking
 from torch2xla.capture.dynamo.frames import (
     DEFAULT_BACKEND,
     Backend,
@@ -105,7 +105,7 @@ class Entry:
         def xla_jax(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             return compile_graph(backend, module, example_inputs, settings.options)
 
-        xla_jax.reset = dynamo_graphs.reset  # type: ignore[attr-defined]
+        xla_jax.reset = linking.reset  # type: ignore[attr-defined]
         callback = partial(
             FrameCompiler,
             entry=self._function.__code__,

@@ -24,9 +24,8 @@ from torch2xla._compat._torch import dynamo, frames
 from torch2xla._compat._torch.training import one_time_logging_skipped
 from torch2xla._support import counters
 from torch2xla._support.waiting import waiting
-from torch2xla.capture import dynamo_graphs
 from torch2xla.capture.dynamo.settings import Settings
-from torch2xla.capture.linked import Linked
+from torch2xla.capture.linking import Linked
 from torch2xla.capture.records.recorder import Recorder
 from torch2xla.compiler.lowering.support import remedy_for
 from torch2xla.options import Options
@@ -62,7 +61,13 @@ class Backend(NamedTuple):
     audit: Callable[[str, str], None] | None = None
 
 
-DEFAULT_BACKEND = Backend(lambda *args: dynamo_graphs.compile_dynamo_graph(*args), lambda: "wrap")
+def compile_dynamo_graph(*args: Any, **keywords: Any) -> Linked:
+    from torch2xla.capture import dynamo_graphs  # which a start from records never needs
+
+    return dynamo_graphs.compile_dynamo_graph(*args, **keywords)
+
+
+DEFAULT_BACKEND = Backend(compile_dynamo_graph, lambda: "wrap")
 
 _recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 

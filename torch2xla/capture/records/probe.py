@@ -6,16 +6,14 @@ holds descriptions, and also covers what was read with no guard or was looked fo
 
 from __future__ import annotations
 
-import importlib.metadata
-import importlib.util
 import os
 import re
 import sys
 from abc import ABCMeta
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,17 +21,15 @@ from torch import Tensor
 
 from torch2xla._compat._torch import frames
 from torch2xla._compat._torch.frames import Source
+from torch2xla.capture.records import environment
 from torch2xla.capture.records.descriptions import (
     LITERALS,
     Definitions,
     NoRecord,
     attributes,
-    code_digest,
     digest,
     identity,
-    is_package_test,
     nested_code,
-    words_in,
 )
 from torch2xla.compiler.cache.coverage import PACKAGE
 
@@ -56,7 +52,7 @@ def _strictly(value: Any, recompile_hint: str = "") -> Any:
 
 
 # For each kind of guard, what it compares beyond the `_outside` of a value.
-_ASKED: dict[str, Callable[..., Any]] = {
+ASKED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"), _strictly),
     **dict.fromkeys(("ID_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"), _strictly),
     **dict.fromkeys(("CLOSURE_MATCH", "FUNCTION_MATCH"), _strictly),
@@ -68,21 +64,6 @@ _ASKED: dict[str, Callable[..., Any]] = {
     "ORDERED_DICT_KEYS_MATCH": lambda value: identity(list(value)),
     "ORDERED_DICT_ORDER_MATCH": lambda value: identity(list(value)),
 }
-# The outside of the value settles these, or which of the values are one object does.
-_IMPLIED = {
-    *("TYPE_MATCH", "NOT_NONE_MATCH", "WEAKREF_ALIVE", "DUPLICATE_INPUT", "SEQUENCE_LENGTH"),
-    *("DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"),
-    *("SET_CONTAINS", "SET_NOT_CONTAINS", "NOT_PRESENT_IN_GENERIC_DICT"),
-    "EMPTY_NN_MODULE_HOOKS_DICT",
-}
-# These have no source. A record's key covers them, but for the conditions on sizes.
-_AMBIENT = {
-    *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "FX_ANNOTATION"),
-    *("TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FUNCTORCH_STACK_MATCH"),
-    *("DUAL_LEVEL", "SHAPE_ENV"),
-}
-# Dynamo calls such a function of torch's, and takes the answer for a constant.
-_QUESTION = re.compile(r"^_?(is|are|get|current|device_count)(_|$)|_(enabled|allowed|available)$")
 _ADDRESSES = range(2**22, 2**57)
 _TORCH_AND_OURS = (f"{os.path.dirname(torch.__file__)}/", f"{PACKAGE}/")
 _STANDARD_LIBRARY = re.compile(
@@ -101,6 +82,7 @@ class Read(NamedTuple):
 
 
 class Change(NamedTuple):
+    # A clause, such as "model.scale has changed".
     what: str
     # Whether the record is only for other inputs, and so may well serve a later call.
     is_of_inputs: bool = False
@@ -113,6 +95,8 @@ class Probe:
     aliases: dict[str, int]
     traced: frozenset[bytes]
     words: frozenset[str]
+    # The only environment variables that the code can ask for, where it shows them.
+    variables: Set[bytes] | None
     facts: list[Any] = field(default_factory=list)
     # For each namespace among the reads, those of the `words` that it had.
     names: dict[int | None, Set[Any]] = field(default_factory=dict)
@@ -150,16 +134,17 @@ class Probe:
                 is_same = False
             if not is_same:
                 is_tensor = any(kind == "TENSOR_MATCH" for kind, _ in read.asked)
-                return Change(readable(read.source.name), is_tensor)
+                return Change(f"{readable(read.source.name)} has changed", is_tensor)
         for position, names in self._namespaces(scope, values):
             if new := names - self.names[position]:
-                return Change(f"{min(map(os.fsdecode, new))}, which did not exist,")
+                return Change(f"{min(map(os.fsdecode, new))} did not exist before")
         try:
             digests = _digests(self._definitions(values), values)
             pairs = zip(self.definitions, digests, strict=True)
-            return next((Change(known[0]) for known, found in pairs if known != found), None)
-        except NoRecord:
-            return Change("what Dynamo may take for a constant")
+            changes = (Change(f"{known[0]} has changed") for known, now in pairs if known != now)
+            return next(changes, None)
+        except NoRecord as error:
+            return Change(str(error))
 
     def _facts(self, scope: dict[str, Any], values: list[Any]) -> Iterator[Any]:
         """One at a time, so that a value's class is checked before anything is read from it."""
@@ -178,7 +163,7 @@ class Probe:
                 continue
             first = None if kind in (tuple, MethodType) else firsts.setdefault(id(value), position)
             outside = first if first not in (None, position) else _outside(value)
-            asked = [_ASKED[name](value, **keywords) for name, keywords in read.asked]
+            asked = [ASKED[name](value, **keywords) for name, keywords in read.asked]
             yield kind.__qualname__, outside, asked
 
     def _namespaces(self, scope: dict[str, Any], values: list[Any]) -> Iterator[Any]:
@@ -189,8 +174,11 @@ class Probe:
                 yield position, self.words & vars(value).keys()
             elif value is sys.modules or _is_globals(value):
                 yield position, self.words & value.keys()
-            elif value is os.environ or value is _ENVIRONMENT:
-                yield position, set(_ENVIRONMENT)
+            elif value is os.environ or value is environment.VARIABLES:
+                yield (
+                    position,
+                    set(environment.VARIABLES) & (self.variables or environment.VARIABLES.keys()),
+                )
 
     def _definitions(self, values: list[Any]) -> Definitions:
         guarded = (
@@ -204,9 +192,6 @@ class Probe:
         return definitions
 
 
-_ENVIRONMENT: dict[Any, Any] = vars(os.environ)["_data"]
-
-
 def _is_globals(value: Any) -> bool:
     return type(value) is dict and ("__builtins__" in value or "__build_class__" in value)
 
@@ -214,7 +199,7 @@ def _is_globals(value: Any) -> bool:
 def _outside(value: Any) -> Any:
     """What Dynamo can learn of a value without a source for any part of it."""
     kind = type(value)
-    if value is sys.modules or value is _ENVIRONMENT or _is_globals(value):
+    if value is sys.modules or value is environment.VARIABLES or _is_globals(value):
         return None
     if issubclass(kind, ModuleType):
         return identity(value)
@@ -230,28 +215,8 @@ def _outside(value: Any) -> Any:
     elif issubclass(kind, torch.nn.Module):
         keys = [list(vars(value).get(name, ())) for name in ("_modules", "_parameters", "_buffers")]
     elif callable(value):
-        return identity(value), _answer(value)
+        return identity(value), environment.answer(value)
     return keys, list(attributes(value))
-
-
-def _answer(function: Any) -> Any:
-    """For a function that Dynamo calls itself, such as `torch.cuda.is_available`."""
-    if function in (importlib.util.find_spec, importlib.metadata.version):
-        return _installed()
-    package = str(getattr(function, "__module__", "")).partition(".")[0]
-    is_question = package == "torch" and _QUESTION.search(getattr(function, "__name__", ""))
-    if not (is_question or is_package_test(function)) or isinstance(function, type):
-        return None
-    try:
-        return identity(function())
-    except Exception:
-        return _installed() if package == "transformers" else None
-
-
-def _installed() -> bytes:
-    folders = [os.listdir(path or ".") for path in sys.path if os.path.isdir(path or ".")]
-    importable = re.compile(r"\w+(\.py|\..*so)?|.*-info").fullmatch
-    return digest([sorted(set(filter(importable, names)) - {"__pycache__"}) for names in folders])
 
 
 def _digests(definitions: Definitions, values: list[Any]) -> Iterator[tuple[str, bytes]]:
@@ -279,96 +244,3 @@ def readable(source: str) -> str:
     source = re.sub(r"G\['___?(builtins_dict|unnamed_scope)\w*'\]\['(\w+)'\]", r"\2", source)
     source = re.sub(r"[LG]\['(?:__import_)?(\w+)'\]", r"\1", source)
     return re.sub(r"\bcallee\b", "model", source).replace("_dot_", ".")
-
-
-def probe_for(
-    trace: frames.Trace,
-    guards: frames.Guards,
-    inputs: Sequence[Source],
-    unnamed: Mapping[str, Any],
-    scope: dict[str, Any],
-) -> Probe:
-    """It has yet to `take` its facts. `unnamed` are globals of Dynamo's to find a way to."""
-    asked: dict[str, dict[str, tuple[str, dict[str, Any]]]] = defaultdict(dict)
-    wanted = []
-    for kind, source, keywords in guards.checks:
-        if kind in _ASKED and (kind != "TENSOR_MATCH" or source in guards.layouts):
-            keywords = guards.layouts[source] if kind == "TENSOR_MATCH" else keywords
-            asked[source.name][f"{kind}{keywords}"] = kind, keywords
-        elif kind not in _IMPLIED and kind not in _AMBIENT:
-            raise NoRecord(f"Dynamo has a guard of the kind {kind} on {readable(source.name)}")
-        if kind not in _AMBIENT:
-            wanted += [source, *(v for v in keywords.values() if isinstance(v, Source))]
-    wanted += trace.read()
-    sizes = [source for source in inputs if source.name not in asked]
-    symbolic = {source.name for source in (*trace.symbolic, *sizes)}
-
-    plan = _Plan(asked, symbolic, unnamed, scope)
-    # The arguments come first, since they differ most often.
-    plan.add_all(sorted([*wanted, *inputs], key=lambda source: "._" in source.name))
-    code = list({id(part): part for part in trace.code}.values())
-    return Probe(plan.reads, plan.aliases, frozenset(map(code_digest, code)), words_in(code))
-
-
-class _Plan:
-    """Puts sources in an order in which each can be read from those before it."""
-
-    def __init__(
-        self,
-        asked: Mapping[str, Mapping[str, Any]],
-        symbolic: Set[str],
-        unnamed: Mapping[str, Any],
-        scope: dict[str, Any],
-    ) -> None:
-        self._asked, self._symbolic, self._scope = asked, symbolic, scope
-        self._unnamed = dict(unnamed)
-        self._positions: dict[str, int] = {}
-        self.reads: list[Read] = []
-        self.values: list[Any] = []
-        self.aliases: dict[str, int] = {}
-
-    def add_all(self, sources: Sequence[Source]) -> None:
-        while True:
-            sources = [source for source in sources if self._add(source) is None]
-            if not self._unnamed:
-                return
-            routes = ((name, self._route_to(value)) for name, value in self._unnamed.items())
-            name, route = next((pair for pair in routes if pair[1]), (None, None))
-            if name is None or route is None:
-                raise NoRecord(f"Dynamo keeps an object of this process as {min(self._unnamed)}")
-            del self._unnamed[name]
-            self.aliases[name] = self._add(route)  # type: ignore[assignment]
-
-    def _add(self, source: Source) -> int | None:
-        """Its position, or None if it has to wait for one of the unnamed globals."""
-        if not frames.is_readable(source):
-            raise NoRecord(f"Dynamo read a value of the kind {type(source).__name__}")
-        if (name := source.name) in self._positions:
-            return self._positions[name]
-        earlier = frames.base_of(source)
-        base = earlier and self._add(earlier)
-        if (earlier and base is None) or frames.global_name(source) in self._unnamed:
-            return None
-        if name not in self._positions:  # some sources only label their base
-            self._positions[name] = len(self.reads)
-            self.values.append(frames.read(source, base is None or self.values[base], self._scope))
-            asked = list(self._asked.get(name, {}).values())
-            is_symbolic, is_skipped = name in self._symbolic, frames.is_never_guarded(source)
-            self.reads.append(Read(source, base, asked, is_symbolic, is_skipped))
-        return self._positions[name]
-
-    def _route_to(self, wanted: Any) -> Source | None:
-        """To a tensor's class, or to the globals of a function from no imported module."""
-        for read, value in zip(self.reads, self.values, strict=True):
-            if value is wanted:
-                return read.source
-            if type(value) is wanted:
-                return frames.class_of(read.source)
-            if type(value) in (FunctionType, MethodType) and value.__globals__ is wanted:
-                return frames.attribute(read.source, "__globals__")
-            is_class = isinstance(value, type)
-            for name, member in vars(value if is_class else type(value)).items():
-                if type(member) is FunctionType and member.__globals__ is wanted:
-                    owner = read.source if is_class else frames.class_of(read.source)
-                    return frames.attribute(owner, name, "__globals__")
-        return None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import importlib
 import itertools
+import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -15,9 +17,10 @@ from torch import fx
 
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import frames
-from torch2xla.capture.linked import Linked
+from torch2xla.capture.linking import Linked
 from torch2xla.capture.records.descriptions import LITERALS, NoRecord, identity, nested_code
-from torch2xla.capture.records.probe import Change, Probe, probe_for, readable
+from torch2xla.capture.records.planning import probe_for
+from torch2xla.capture.records.probe import Change, Probe, readable
 from torch2xla.compiler.cache.key import Calls, calls_in, calls_key
 from torch2xla.graph import serialize
 from torch2xla.options import Options
@@ -26,6 +29,8 @@ from torch2xla.runtime.sizes import seen
 from torch2xla.runtime.weights.declaring import Inputs
 
 _serial_numbers = itertools.count()
+# It is reached with no attribute, so no code of the user's runs.
+_PLAIN_ARGUMENT = re.compile(r"L(\[('\w+'|\d+)\])+")
 
 
 class Graph(NamedTuple):
@@ -49,6 +54,17 @@ class Stored(NamedTuple):
     # The globals that Dynamo made for the frame. Each load gives them new names.
     names: list[str]
     data: bytes
+    # For some of the call's tensors, the source and the sizes that are fixed.
+    shapes: list[tuple[str, list[int | None]]]
+
+    def other_shape(self, frame: Any) -> Change | None:
+        """Tells most records that are for other sizes, without the time to load them."""
+        for source, sizes in self.shapes:
+            with suppress(Exception):  # which the probe will explain
+                shape = eval(source, {"L": frame.f_locals}).shape
+                if any(size not in (None, n) for size, n in zip(sizes, shape, strict=True)):
+                    return Change(f"the shape of {readable(source)} has changed", True)
+        return None
 
     def load(self) -> Record:
         number = next(_serial_numbers)
@@ -80,25 +96,25 @@ class Record:
         try:
             modules = {name: _module(path) for name, path in (self.imported | self.modules).items()}
         except ImportError as error:
-            return Change(f"the module {error.name}")
+            return Change(f"{error.name} is not imported")
         found = modules | dict.fromkeys(self.builtins, frame.f_builtins)
         scope, values = frames.scope_for(frame, found), list[Any]()
         if change := self.probe.change(scope, values):
             return change
         for condition in self.guards.conditions:
             if not eval(condition, scope):
-                return Change(f"a size, in {readable(condition)},", is_of_inputs=True)
+                return Change(f"{readable(condition)} does not hold", is_of_inputs=True)
         if self.graph is None:
             return Match(self, Inputs([], [], scope))
         by_name = {r.source.name: value for r, value in zip(self.probe.reads, values, strict=True)}
         sources = [source.name for source in self.graph.sources]
         inputs = Inputs([by_name[source] for source in sources], sources, scope)
         if shares_memory(inputs.values):
-            return Change("which of its tensors share memory", is_of_inputs=True)
+            return Change("two of its tensors share memory", is_of_inputs=True)
         for name in self.calls.imports:
             _module(name)
         if calls_key(self.graph.calls) != self.calls:
-            return Change("a function of torch's, or one that it calls,")
+            return Change("a function of torch's has been patched")
         return Match(self, inputs)
 
     def meaning(self) -> Any:
@@ -187,7 +203,9 @@ def make(frame: Any, trace: frames.Trace, code: CodeType, graph: Graph | None) -
         *(trace.has_inlined_subclass, frames.sizes_learnt(frame)),
     )
     names = list(trace.installed)
-    return Stored(names, serialize.dumps(record, names))
+    given = (s for s in guards.layouts if _PLAIN_ARGUMENT.fullmatch(s.name))
+    shapes = [(source.name, guards.layouts[source]["size"]) for source in given]
+    return Stored(names, serialize.dumps(record, names), shapes[:16] + shapes[-16:])
 
 
 def _constants(code: CodeType) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import dynamo, frames
 from torch2xla.capture import attention
-from torch2xla.capture.linked import Linked
+from torch2xla.capture.linking import Linked
 from torch2xla.capture.records import record as records
 from torch2xla.capture.records.descriptions import (
     NoRecord,
@@ -71,7 +71,8 @@ class Recorder:
         for name in self._index():
             try:
                 with _torch.no_torch_function():
-                    found = self._disk.load(Key(name)).load().match(self._frame)  # type: ignore[union-attr]
+                    stored = self._disk.load(Key(name))  # type: ignore[union-attr]
+                    found = stored.other_shape(self._frame) or stored.load().match(self._frame)
             except Exception as error:
                 log.info("Ignoring a record that does not load: %s", summary(error))
                 continue
@@ -107,7 +108,7 @@ class Recorder:
         if stores:
             self._store(self._disk, self._key, stored)
         if changes := list(self._misses.values()):
-            return f"It has no record yet, because {changes[-1].what} has changed since the last."
+            return f"Its last record does not apply, because {changes[-1].what}."
         return "It has no record yet for such arguments and settings. Its first call makes one."
 
     def _store(self, disk: DiskCache, key: Key, stored: records.Stored) -> None:
