@@ -27,7 +27,7 @@ def counted():
         yield grown
     finally:
         after = torch2xla.stats()
-        for name in ("xla_compiles", "cache_hits", "xla_calls", "torch_calls"):
+        for name in ("xla_compiles", "cache_hits", "xla_calls", "torch_calls", "traces"):
             setattr(grown, name, getattr(after, name) - getattr(before, name))
         grown.fallback_ops = {
             op: runs - before.fallback_ops.get(op, 0)

@@ -189,7 +189,7 @@ class _Tracer:
         save_random_draws(joint)
         self._draws = replaying.forward_draws(joint.graph)
         self._first_saved = kwargs["num_fwd_outputs"]
-        return aot.partition(joint, *args, **kwargs)
+        return aot.default_partition(joint, *args, **kwargs)
 
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
         if self._first_saved is None:

@@ -144,7 +144,6 @@ def choose(node: fx.Node, features: Features, previous: fx.Node | None) -> fx.No
 def _operands(node: fx.Node) -> tuple[Operand, Operand, list[Step]] | None:
     """With the steps that are part of the op."""
     bias: Any
-    scale: Any
     args: Any = node.args
     if node.target is aten._weight_int8pack_mm.default:
         right, scale = (
@@ -153,16 +152,14 @@ def _operands(node: fx.Node) -> tuple[Operand, Operand, list[Step]] | None:
         )
         return (_operand(args[0], True), right, [scale]) if are_floats(args[0], args[2]) else None
     if node.target is quantized_linear:
-        x, weight, zero, scale, bias = args
-        right, stored = (
-            Operand(weight, False, False, groups=scale and (scale, zero)),
-            spec_of(weight),
-        )
-        is_even = not scale or stored.numel // spec_of(scale).numel % _GROUP_MULTIPLE == 0
+        x, weight, zero, scales, bias = args
+        right = Operand(weight, False, False, groups=scales and (scales, zero))
+        stored = spec_of(weight)
+        is_even = not scales or stored.numel // spec_of(scales).numel % _GROUP_MULTIPLE == 0
         is_known = stored.dtype == torch.int8 and is_even and are_floats(x)
     else:
         named = arguments(node)
-        bias, x, other = (None, *args)[-3:]
+        bias, (x, other) = args[0] if len(args) == 3 else None, args[-2:]
         right, dtypes = _operand(other, False), {spec_of(x).dtype, spec_of(other).dtype}
         is_known = are_floats(x, other) or dtypes == {torch.int8}
         is_known &= named.get("alpha", 1) == 1 == named.get("beta", 1)

@@ -1,26 +1,25 @@
-"""The private names of AOTAutograd, and of the guards that its tracing adds.
-
-AOTAutograd itself is imported only where it runs, since that takes a fifth of a second.
-"""
+"""The private names of AOTAutograd, and of the guards that its tracing adds."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo import exc
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._functorch import config
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, active_fake_mode
 from torch._inductor import config as inductor_config
 
-__all__ = ["active_fake_mode"]
+__all__ = ["active_fake_mode", "default_partition"]
 
 # Dynamo answers these by starting again, or by breaking the graph.
 FOR_DYNAMO = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
@@ -34,8 +33,6 @@ SkipFrame = exc.SkipFrame
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
     """Hands both graphs to their compilers now."""
-    from torch._dynamo.backends.common import aot_autograd
-
     # Eager's backward runs outside autocast, each step in the dtype of its forward.
     chosen = config.backward_pass_autocast
     autocast = "off" if chosen == "same_as_forward" else chosen
@@ -47,12 +44,6 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], **compilers: Any) -> Ca
         views_by_strides() if any(map(_is_view_in_place, module.graph.nodes)) else nullcontext(),
     ):
         return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
-
-
-def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    from torch._functorch.partitioners import default_partition
-
-    return default_partition(joint, *args, **kwargs)
 
 
 def _is_view_in_place(node: fx.Node) -> bool:
@@ -170,13 +161,12 @@ def function_inlined_under_grad(module: fx.GraphModule) -> str | None:
     return None
 
 
-@cache
-def dynamic_dims_marker() -> Callable[[torch.Tensor, set[int]], None]:
-    """It has the graph after a graph break take dimensions for symbolic from its first call."""
-    from torch._functorch._aot_autograd import runtime_wrappers
-
-    newer = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
-    return newer or runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
+# Has a later graph, after a graph break, take these dimensions for symbolic from its first call.
+pass_on_dynamic_dims = getattr(
+    runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None
+) or (
+    runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
+)
 
 
 def traced_strides(placeholder: fx.Node) -> list[int]:

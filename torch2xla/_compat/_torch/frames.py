@@ -75,7 +75,7 @@ class Trace:
 
     def guards(self) -> Guards:
         """Once they are built."""
-        checks, conditions = [], []
+        checks, conditions = [], list[str]()
         for guard in self._guards:
             function, kind = guard.inner_create_fn(), guard.create_fn_name()
             keywords = dict(getattr(guard.create_fn, "keywords", {}))

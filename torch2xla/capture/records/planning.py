@@ -101,7 +101,7 @@ class _Plan:
         if (name := source.name) in self._positions:
             return self._positions[name]
         earlier = frames.base_of(source)
-        base = earlier and self._add(earlier)
+        base = self._add(earlier) if earlier else None
         if (earlier and base is None) or frames.global_name(source) in self._unnamed:
             return None
         if name not in self._positions:  # some sources only label their base

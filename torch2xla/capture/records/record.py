@@ -120,8 +120,9 @@ class Record:
     def meaning(self) -> Any:
         """Enough to tell two traces of different code apart."""
         constants = {repr(identity(c)) for c in self.code.co_consts if type(c) is not CodeType}
-        graph = self.graph and (self.graph.digest, [readable(s.name) for s in self.graph.sources])
-        return constants, graph
+        if self.graph is None:
+            return constants
+        return constants, self.graph.digest, [readable(s.name) for s in self.graph.sources]
 
 
 class Match(NamedTuple):

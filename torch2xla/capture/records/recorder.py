@@ -25,6 +25,7 @@ from torch2xla.capture.records.descriptions import (
 )
 from torch2xla.capture.records.probe import Change
 from torch2xla.capture.records.record import Graph, Match
+from torch2xla.compiler.cache import preloading
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key, base_key, tracing_switches
 from torch2xla.errors import explain, summary, user_line
@@ -68,6 +69,8 @@ class Recorder:
 
     def look(self) -> Match | None:
         """The oldest comes first, so that a job takes the path of its last run."""
+        if self._disk and self._key:
+            preloading.begin(self._options, self._disk, self._key)
         for name in self._index():
             try:
                 with _torch.no_torch_function():

@@ -7,13 +7,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
 
 from torch2xla._compat import _jax
+from torch2xla.compiler.cache import preloading
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key
 from torch2xla.errors import summary
@@ -35,6 +35,7 @@ class ProgramCache:
     def __init__(self, options: Options, devices: Sequence[jax.Device]) -> None:
         self._disk = DiskCache.open(options)
         self._devices = list(devices)
+        self._journal = preloading.journals.get(options) if len(devices) == 1 else None
         self._setting = (
             sorted(options.xla_options.items()),
             [(d.id, d.device_kind, d.client.platform_version) for d in devices],
@@ -50,14 +51,12 @@ class ProgramCache:
         if self._disk is None:
             return None
         try:
-            if (entry := self._disk.load(key.joined(self._setting))) is None:
+            if (entry := self._disk.load(key := key.joined(self._setting))) is None:
                 return None
-            load = partial(
-                serialize_executable.deserialize_and_load,
-                backend=self._devices[0].client,
-                execution_devices=self._devices,
-            )
-            return [load(*parts) for parts in entry[0]], entry[1]
+            loaded = self._journal and self._journal.take(key)
+            programs = loaded or preloading.deserialized(entry[0], self._devices)
+            self._note(key)
+            return programs, entry[1]
         except Exception as error:
             log.info("Ignoring a cache entry that does not load: %s", summary(error))
             return None
@@ -67,6 +66,11 @@ class ProgramCache:
             return
         try:
             entry = [serialize_executable.serialize(program) for program in programs], notes
-            self._disk.store(key.joined(self._setting), entry)
+            self._disk.store(key := key.joined(self._setting), entry)
+            self._note(key)
         except Exception as error:  # a program with a Python callback, for one
             log.info("This program cannot be cached: %s", summary(error))
+
+    def _note(self, key: Key) -> None:
+        if self._journal:
+            self._journal.note(key, self._devices[0])

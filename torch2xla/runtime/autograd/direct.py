@@ -74,7 +74,7 @@ def as_callable(
     def with_marks(*args: Any) -> Any:
         results = call(*args)
         for i, dims in dynamic.items():
-            aot.dynamic_dims_marker()(results[i], dims)
+            aot.pass_on_dynamic_dims(results[i], dims)
         return results
 
     return with_marks if dynamic else call

@@ -62,10 +62,10 @@ _single_ops: BoundedTable[str, CompiledGraph | None] = BoundedTable(1024)
 class VerificationError(Error):
     """XLA's result is not PyTorch's."""
 
-    op: str | None
-    module: str
-    largest_error: float
-    script: str | None
+    op: str | None = None
+    module: str = ""
+    largest_error: float = float("nan")
+    script: str | None = None
 
 
 class VerifiedGraph:
