@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +45,9 @@ def first_call(setup: Setup, contender: str) -> dict[str, float]:
     timed(run)
     seconds = time.perf_counter() - start
     timed(run)
+    backend = sys.modules.get("torch2xla")
     return {
+        "traces": backend.stats().traces if backend and contender.startswith("xla") else 0,
         "seconds": seconds,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }

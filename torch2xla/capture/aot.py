@@ -39,9 +39,10 @@ from torch2xla.runtime.overlap import shares_memory, while_overlapping_alike
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, torch.SymInt)
 _IN_TORCH = "its graph runs in PyTorch"
 _WRAPPED = (
-    "its graph returns a view of another result or of an input, changes an input that needs a "
-    "gradient, trains beside quantized weights, or has other tensor subclasses"
+    "its graph returns a view of another result or of an input, or changes an input that needs a "
+    "gradient"
 )
+_SUBCLASSES = "it has tensor subclasses, other than torchao's weights in inference"
 
 
 class Aten(NamedTuple):
@@ -113,14 +114,14 @@ def to_aten(
         or _gives_a_subclass(module)
         or _torch.transforms_active()
     ):
-        return Aten(tracer.trace(module, inputs), _WRAPPED)
+        return Aten(tracer.trace(module, inputs), _SUBCLASSES)
     cache = TraceCache(options, module, inputs, "backend", sorted(weights))
     if (traced := cache.load()) is not None:
         runs = runs_of(traced, build)
     else:
         wrapped = tracer.trace(module, inputs, is_plain=not others)
         if (traced := tracer.without_wrappers(parts)) is None:
-            return Aten(wrapped, _WRAPPED)
+            return Aten(wrapped, _SUBCLASSES if others else _WRAPPED)
         cache.store(traced)
         runs = tracer.runs
     lasting = Lasting(traced, PackedModule(module), replay.line) if cache.digest else UNCOVERED

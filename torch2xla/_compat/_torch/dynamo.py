@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 
@@ -115,7 +115,8 @@ class _Hooks(Hooks):
         # A filter has the guards built twice, so only the frames that need one get it.
         traced = sys._getframe(1).f_locals.get("output_graph")
         if traced is not None and self.traces is not None:
-            self.traces.append(frames.Trace(traced, lambda guard: not _is_on_checks(guard)))
+            with suppress(AttributeError):  # a newer torch then has no records, and still runs
+                self.traces.append(frames.Trace(traced, lambda guard: not _is_on_checks(guard)))
         if traced is not None and not any(map(_is_on_checks, traced.guards)):
             return None
         return lambda entries: [not _is_on_checks(entry.orig_guard) for entry in entries]

@@ -11,7 +11,17 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import config, convert_frame, guards, output_graph, pgo, source, types, utils
+from torch._dynamo import (
+    config,
+    convert_frame,
+    guards,
+    output_graph,
+    pgo,
+    source,
+    trace_rules,
+    types,
+    utils,
+)
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._guards import ChainedSource, Guard, GuardsSet, Source
 from torch.fx.experimental import _config as shapes_config
@@ -179,6 +189,13 @@ def thread_state() -> list[Any]:
             if not name.endswith(("recompile_limit", "size_limit", "_dir", "dir_root"))
         ],
     ]
+
+
+def is_skipped(frame: Any) -> bool:
+    """Whether Dynamo leaves the frame to Python without a trace."""
+    return trace_rules.check(frame.f_code, frame=frame) or not convert_frame.has_tensor_in_frame(
+        frame
+    )
 
 
 def times_traced(frame_state: dict[str, Any]) -> int:

@@ -146,14 +146,16 @@ class FrameCompiler(dynamo.CatchErrorsWrapper):
 
     def _from_record_or_trace(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         settings, backend, options = self._settings, self._backend, self._settings.options
-        recorder = Recorder(frame, options, (backend.purpose(), settings.fullgraph))
-        if (match := recorder.look()) and not (options.verify or backend.audit):
-            return match.install(frame, frame_state, options)
+        is_forced, purpose = _is_built_in_layer(frame), (backend.purpose(), settings.fullgraph)
+        recorder = Recorder(frame, options, purpose, is_forced)
+        is_trusted = recorder.look() and not (options.verify or backend.audit)
+        if is_trusted and (result := recorder.install(frame_state)):
+            return result
         traces: list[frames.Trace] = []
         before, token = frames.times_traced(frame_state), _recorder.set(recorder)
         self.hooks.traces = traces if recorder.is_on else None  # type: ignore[attr-defined]
         try:
-            if _is_built_in_layer(frame):
+            if is_forced:
                 result = dynamo.convert_unfiltered(self, frame, cache_entry, frame_state)
             else:
                 result = super().__call__(frame, cache_entry, frame_state)

@@ -275,11 +275,22 @@ class Definitions:
         return class_name(cls), ancestors, [(name, self.describe(v)) for name, v in members]
 
     def _module(self, module: ModuleType) -> Any:
-        members = vars(module)
-        named = sorted(self._words & members.keys() - _INCIDENTAL)
-        is_standard = str(identity(module)).partition(".")[0] in sys.stdlib_module_names
-        each = self._unless_a_table if is_standard else partial(self.describe, is_inner=True)
-        return identity(module), [(name, each(members[name])) for name in named]
+        """For one that code holds in a closure, say, and so reads with no source."""
+        members, package = vars(module), str(identity(module)).partition(".")[0]
+        named = () if fills_as_used(module) else sorted(self._words & members.keys() - _INCIDENTAL)
+
+        def member(value: Any) -> Any:
+            if package == "torch" and isinstance(value, type):
+                return identity(value)  # tracing itself alters some
+            is_standard = package in sys.stdlib_module_names
+            return self._unless_a_table(value) if is_standard else self.describe(value, True)
+
+        return identity(module), [(name, member(members[name])) for name in named]
+
+
+def fills_as_used(module: ModuleType) -> bool:
+    """`torch.ops` and its namespaces make an attribute when it is first asked for."""
+    return type(module).__module__ == "torch._ops"
 
 
 def _enclosed(function: FunctionType) -> Iterator[Any]:

@@ -28,6 +28,7 @@ from torch2xla.capture.records.descriptions import (
     NoRecord,
     attributes,
     digest,
+    fills_as_used,
     identity,
     nested_code,
 )
@@ -64,7 +65,7 @@ ASKED: dict[str, Callable[..., Any]] = {
     "ORDERED_DICT_KEYS_MATCH": lambda value: identity(list(value)),
     "ORDERED_DICT_ORDER_MATCH": lambda value: identity(list(value)),
 }
-_ADDRESSES = range(2**22, 2**57)
+_ADDRESSES = range(2**32, 2**57)
 _TORCH_AND_OURS = (f"{os.path.dirname(torch.__file__)}/", f"{PACKAGE}/")
 _STANDARD_LIBRARY = re.compile(
     f"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!site-|dist-)"
@@ -171,7 +172,7 @@ class Probe:
         yield None, self.words & scope["G"].keys()
         for position, value in enumerate(values):
             if issubclass(type(value), ModuleType):
-                yield position, self.words & vars(value).keys()
+                yield position, set() if fills_as_used(value) else self.words & vars(value).keys()
             elif value is sys.modules or _is_globals(value):
                 yield position, self.words & value.keys()
             elif value is os.environ or value is environment.VARIABLES:
@@ -233,8 +234,9 @@ def _per_process(values: list[Any], constants: Sequence[Any]) -> set[str]:
     found = {"comptime", *(v.__name__ for v in values if v is id or v is hash)}
     # An `id` does no harm if it neither comes into the frame nor leaves it.
     held = (v if isinstance(v, (dict, set, tuple, list)) else [v] for v in (*values, *constants))
-    if "id" in found and not any(type(n) is int and n in _ADDRESSES for v in held for n in v):
-        found.remove("id")
+    numbers = {n for v in held for n in v if type(n) is int}
+    if numbers.isdisjoint(map(id, values)) and not any(n in _ADDRESSES for n in numbers):
+        found.discard("id")
     return found
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -28,7 +29,7 @@ from torch2xla.capture.records.record import Graph, Match
 from torch2xla.compiler.cache import preloading
 from torch2xla.compiler.cache.folder import DiskCache
 from torch2xla.compiler.cache.key import Key, base_key, tracing_switches
-from torch2xla.errors import explain, summary, user_line
+from torch2xla.errors import Error, explain, summary, user_line
 from torch2xla.options import Options
 from torch2xla.runtime.sizes import seen
 from torch2xla.runtime.verification.verify import VerificationError
@@ -42,16 +43,39 @@ MAX_FOR_INPUTS, MAX_FOR_CHANGES = 64, 8
 class Recorder:
     """Looks after one frame, while Dynamo's callback runs for it."""
 
-    def __init__(self, frame: Any, options: Options, purpose: Any) -> None:
-        """The repr of `purpose` tells all else that the backend's work depends on."""
+    def __init__(self, frame: Any, options: Options, purpose: Any, is_forced: bool) -> None:
+        """The repr of `purpose` tells all else that the backend's work depends on.
+
+        `is_forced` says that Dynamo will trace the frame even if its rules would skip it.
+        """
         self._frame, self._options, self._purpose = frame, options, purpose
-        self._obstacle = _obstacle(options)
-        self._disk = None if self._obstacle else DiskCache.open(options)
-        self._key = self._disk and self._frame_key()
+        self._disk: DiskCache | None = None
+        self._key: Key | None = None
         self._misses: dict[str, Change] = {}
         self._graphs: dict[str, Graph] = {}
         self.match: Match | None = None
-        self.is_on = self._disk is not None
+        self._obstacle = _obstacle()
+        with self._giving_up_on_error():
+            if not self._obstacle and (is_forced or not frames.is_skipped(frame)):
+                self._key, self._disk = self._frame_key(), DiskCache.open(options)
+                self._obstacle = None if self._disk else "the disk cache is off"
+
+    @property
+    def is_on(self) -> bool:
+        return self._disk is not None
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        """A call never fails for the sake of a record."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            log.debug("No record is used or made", exc_info=error)
+            is_foreseen = isinstance(error, NoRecord)
+            self._obstacle = str(error) if is_foreseen else f"recording failed ({summary(error)})"
+            self._disk = None
 
     def _frame_key(self) -> Key:
         whole, rest = frames.resumed(self._frame.f_code)
@@ -86,23 +110,26 @@ class Recorder:
             self._misses[name] = found
         return None
 
+    def install(self, frame_state: Any) -> Any:
+        """What Dynamo's callback should give for the record that was found, or None."""
+        with self._giving_up_on_error():
+            return self.match and self.match.install(self._frame, frame_state, self._options)
+        return None
+
     def note_graph(self, module: fx.GraphModule, sizes: seen.InputSizes, linked: Linked) -> None:
         if self._disk:
-            self._graphs[frames.graph_name(module)] = Graph.of(module, sizes, linked)
+            with self._giving_up_on_error():
+                self._graphs[frames.graph_name(module)] = Graph.of(module, sizes, linked)
 
     def finish(self, trace: Any, result: Any, stores: bool) -> str:
         """After a trace. Says how the frame would start in a new process, and why it has not."""
-        try:
-            if not (self._disk and self._key and trace and result.guarded_code):
-                raise NoRecord(self._obstacle or "Dynamo leaves it to Python")
+        stored = None
+        if self._disk and trace and result.guarded_code:
             graph = next((g for name, g in self._graphs.items() if name in trace.installed), None)
-            with _torch.no_torch_function():
+            with self._giving_up_on_error(), _torch.no_torch_function():
                 stored = records.make(self._frame, trace, result.guarded_code.code, graph)
-        except Exception as error:
-            log.debug("No record was made", exc_info=error)
-            cause = (
-                error if isinstance(error, NoRecord) else f"it cannot be stored: {summary(error)}"
-            )
+        if not (stored and self._disk and self._key):
+            cause = self._obstacle or "Dynamo gives up on it, as for a graph break in a loop"
             return f"It is traced in each process, because {cause}."
         if self.match:
             if self._options.verify:
@@ -132,12 +159,12 @@ class Recorder:
             raise VerificationError(explain(cause, user_line(), remedy))
 
 
-def _obstacle(options: Options) -> str | None:
+def _obstacle() -> str | None:
     if _torch.IS_BEFORE_2_14:
         return "records need torch 2.14 or newer"
     if not dynamo.traces_every_frame() or _torch.dispatch_mode_count():
         return "Dynamo is switched off, or a dispatch mode is active"
-    return None if DiskCache.open(options) else "the disk cache is off"
+    return None
 
 
 def _sketch(value: Any, depth: int = 3) -> Any:

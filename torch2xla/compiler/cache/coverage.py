@@ -56,7 +56,14 @@ def _is_torchaos(target: Any) -> bool:
 
 def is_users_op(target: Any) -> bool:
     is_op = isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket))
-    return is_op and not _torch.is_fixed_op(target)
+    return is_op and not _torch.is_fixed_op(target) and not _library_version(target)
+
+
+def _library_version(op: Any) -> str | None:
+    """For an op of torchvision's or transformers' that we have a converter for."""
+    names = list(map(op_name, _torch.overloads_of(op)))
+    package = sys.modules.get(names[0].partition(".")[0]) if names else None
+    return getattr(package, "__version__", None) if TABLE.builtin.keys() >= set(names) else None
 
 
 def _converted(op: Any) -> Any:
@@ -81,7 +88,7 @@ def name_of(target: Any, depth: int = 0) -> Any:
     elif is_users_op(target):
         return list(map(_converted, _torch.overloads_of(target)))
     elif isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
-        is_known = True
+        return str(target), _library_version(target)
     elif isinstance(target, FunctionType) and depth < 4:
         if not target.__code__.co_filename.startswith(_FOLDERS):
             raise Uncovered

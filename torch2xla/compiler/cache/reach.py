@@ -24,6 +24,8 @@ _FOLLOWED = ("torch", "torch2xla", "torchao")
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "sympy", "typing_extensions", "jax", "torchgen"}
 # Their callable objects are known by their attributes, unless those hold weights or arguments.
 _OBJECTS = (*_FOLLOWED, "typing", "functools")
+# vmap's first call sets these.
+_FILLED_ON_USE = {"DECOMPOSITIONS_LOADED", "DECOMPOSITIONS_LOCK", "VMAP_DECOMPOSITIONS_LIB"}
 _TENSOR_CLASSES = (Tensor, torch.nn.Parameter)
 _PUBLIC = (torch, torch.nn.functional, torch.linalg, torch.special, torch.fft, *_TENSOR_CLASSES)
 
@@ -119,7 +121,7 @@ def _looked_up(function: Any, imports: set[str]) -> Iterator[tuple[str, Any]]:
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     yield from ((f"{code.co_name}.{i}", value) for i, value in enumerate(defaults))
     # Which object an attribute is read from is not known, so each name is tried on all of them.
-    names = set(_names_in(code))
+    names = set(_names_in(code)) - _FILLED_ON_USE
     imported = [name for name in names if name.startswith("torch.") and name in sys.modules]
     imports.update(imported)
     spaces = [scope, *map(vars, (*_TENSOR_CLASSES, *map(sys.modules.__getitem__, imported)))]
