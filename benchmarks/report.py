@@ -93,12 +93,13 @@ def _start_table(results: Results) -> str:
             eager, ours = result["cold"]["eager"]["peak_mb"], result[caches]["xla-wrap"]["peak_mb"]
             own.append(ours / eager)
             row.append(f"{ours:.0f} / {eager:.0f} = {own[-1]:.2f}")
-        rows.append(row)
+        rows.append([*row, str(result["warm"]["xla-wrap"]["traces"])])
         ratios.append(own)
     means = [f"**{geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True)]
     titles = [f"First call over Inductor's, {caches} (s)" for caches in ("cold", "warm")]
     titles += [f"Peak memory over eager's, {caches} (MB)" for caches in ("cold", "warm")]
-    return _table(["Workload", *titles], [*rows, ["Geometric mean", *means]]) if rows else ""
+    header = ["Workload", *titles, "Traces, warm"]
+    return _table(header, [*rows, ["Geometric mean", *means, ""]]) if rows else ""
 
 
 def _cost_table(results: Results) -> str:
