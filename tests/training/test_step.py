@@ -44,7 +44,7 @@ def test_the_disk_cache_spares_tracing_and_compiling(tmp_path, monkeypatch):
     data = batches(2)
     for is_warm in (False, True):
         if is_warm:
-            monkeypatch.setattr("torch2xla.training.loss._differentiate", None)
+            monkeypatch.setattr("torch2xla.training.loss_tracing._differentiate", None)
         grown = Twins(mlp(), adamw, options=options).run(data)
         assert (grown.xla_compiles, grown.cache_hits) == (not is_warm, is_warm)
     monkeypatch.undo()

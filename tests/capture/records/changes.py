@@ -273,6 +273,14 @@ RECORDED = {
             yield
             torch.__future__.set_overwrite_module_params_on_conversion(False)
         def f(x): return x * (5 + torch.__future__.get_overwrite_module_params_on_conversion())""",
+    "the number of threads": """
+        @contextlib.contextmanager
+        def around():
+            before = torch.get_num_threads()
+            torch.set_num_threads(N)
+            yield
+            torch.set_num_threads(before)
+        def f(x): return x * torch.get_num_threads()""",
     "a function mode's state": """
         class Mode(torch.overrides.TorchFunctionMode):
             k = N

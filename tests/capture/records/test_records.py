@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from contextlib import contextmanager
 
 import jax
@@ -17,6 +18,7 @@ from tests.helpers import on_xla
 from tests.training.loops import tiny_llama
 from torch2xla._compat._torch import IS_BEFORE_2_14
 from torch2xla.capture.dynamo import compiler
+from torch2xla.capture.records.descriptions import digest
 from torch2xla.capture.records.probe import Probe
 from torch2xla.compiler.cache import preloading
 from torch2xla.converters import TABLE
@@ -230,13 +232,24 @@ def test_verify_catches_a_record_that_is_wrong(monkeypatch):
     model.scale, change = 3, Probe.change
 
     def blind(probe, scope, values):
-        probe.facts = list(probe._facts(scope, []))
+        probe.facts = list(map(digest, probe._facts(scope, [])))
         return change(probe, scope, values)
 
     monkeypatch.setattr(Probe, "change", blind)
     with pytest.raises(VerificationError, match="record of this call"):
         torch2xla.wrap(model, verify=True)(x)
     assert_close(torch2xla.wrap(model)(x), model(x))
+
+
+def test_a_record_does_not_hold_the_values_that_it_checks(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCESS_TOKEN", "only-for-this-user")
+
+    def function(x):
+        return x * len(os.environ["ACCESS_TOKEN"])
+
+    twice(lambda: torch2xla.wrap(function, cache_dir=tmp_path / "own")(torch.ones(3)))
+    entries = (tmp_path / "own" / "xla-programs").iterdir()
+    assert not any(b"only-for-this-user" in path.read_bytes() for path in entries)
 
 
 def test_a_damaged_or_missing_entry_is_a_miss(tmp_path):

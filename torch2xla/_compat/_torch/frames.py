@@ -5,6 +5,7 @@ All of this needs torch 2.14. A *source* is Dynamo's expression for one value th
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from types import CodeType, FunctionType
@@ -175,8 +176,11 @@ def thread_state() -> list[Any]:
     """What Dynamo guards for every frame, and its own settings."""
     settings = (config, torch.compiler.config, shapes_config)
     annotation = getattr(torch.fx.traceback, "_get_current_annotation", None)
+    switches = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+    # An image is seldom built with as many cores as it gets. Code that asks has its answer probed.
+    switches.pop("num_threads", None)
     return [
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        sorted(map(str, switches.items())),
         torch._C._dispatch_tls_local_include_set().raw_repr(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         _device.CURRENT_DEVICE,

@@ -98,7 +98,8 @@ class Probe:
     words: frozenset[str]
     # The only environment variables that the code can ask for, where it shows them.
     variables: Set[bytes] | None
-    facts: list[Any] = field(default_factory=list)
+    # Digests, since a value may be a secret and a cache folder may be shipped.
+    facts: list[bytes] = field(default_factory=list)
     # For each namespace among the reads, those of the `words` that it had.
     names: dict[int | None, Set[Any]] = field(default_factory=dict)
     definitions: list[tuple[str, bytes]] = field(default_factory=list)
@@ -111,7 +112,7 @@ class Probe:
         The `constants` are those of the bytecode that Dynamo made of it.
         """
         values: list[Any] = []
-        self.facts = list(self._facts(scope, values))
+        self.facts = list(map(digest, self._facts(scope, values)))
         self.names = dict(self._namespaces(scope, values))
         definitions = self._definitions(values)
         self.definitions = list(_digests(definitions, values))
@@ -130,7 +131,7 @@ class Probe:
         live = self._facts(scope, values)
         for read, fact in zip(self.reads, self.facts, strict=True):
             try:
-                is_same = next(live) == fact
+                is_same = digest(next(live)) == fact
             except Exception:
                 is_same = False
             if not is_same:
