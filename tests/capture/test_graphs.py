@@ -232,5 +232,5 @@ def test_stats_is_a_snapshot_of_what_ran():
         for _ in range(3):
             compiled(x)
     assert vars(grown) == dict(
-        xla_compiles=1, cache_hits=0, xla_calls=3, torch_calls=0, fallback_ops={}
+        xla_compiles=1, cache_hits=0, xla_calls=3, torch_calls=0, traces=0, fallback_ops={}
     )

@@ -69,7 +69,7 @@ def test_the_options_and_their_defaults():
 
 def test_the_counters():
     names = ["xla_compiles", "cache_hits", "xla_calls", "torch_calls", "fallback_ops"]
-    assert list(vars(torch2xla.stats())) == [*names, "compile_seconds"]
+    assert list(vars(torch2xla.stats())) == [*names, "compile_seconds", "traces"]
 
 
 def test_every_error_has_one_base():

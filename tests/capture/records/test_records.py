@@ -84,6 +84,24 @@ def test_a_record_teaches_dynamo_and_warm_up_its_sizes():
     assert (grown.traces, grown.xla_compiles) == (0, 0)
 
 
+def test_a_symbolic_record_holds_only_for_the_sizes_that_its_trace_assumed():
+    def function(x, y, count):
+        return (x.sin() if len(x) > 5 else x.cos()) * y.sum() * (count if count % 2 else -count)
+
+    def call(fast, rows, columns, count):
+        args = torch.randn(rows), torch.randn(columns), count
+        assert_close(fast(*args), function(*args))
+
+    call(torch2xla.wrap(function, dynamic=True), 8, 8, 3)
+    with again():
+        call(torch2xla.wrap(function, dynamic=True), 7, 7, 5)
+    for sizes in ((4, 4, 3), (8, 9, 3), (8, 8, 4), (1, 1, 3)):
+        torch.compiler.reset()
+        with on_xla() as grown:
+            call(torch2xla.wrap(function, dynamic=True), *sizes)
+        assert grown.traces == 1
+
+
 def test_a_later_change_is_still_guarded():
     model, x = Scaled(), torch.randn(3, 8)
     torch2xla.wrap(model)(x)

@@ -43,18 +43,11 @@ _KNOWN_BY_REPR = (
     *(GenericAlias, UnionType, re.Pattern, np.generic, np.dtype, np.ufunc),
 )
 _DICTS = (dict, MappingProxyType)
-# Python adds or fills these as a class is used, and traced code has no use for the rest.
-_INCIDENTAL = frozenset(
-    (
-        "__doc__",
-        "__dict__",
-        "__weakref__",
-        "__slotnames__",
-        "__annotations__",
-        "_abc_impl",
-        "_autograd_function_id",
-    )
-)
+# Python and torch add or fill these as a class is used, or number them in order of definition.
+_INCIDENTAL = {
+    *("__doc__", "__dict__", "__weakref__", "__slotnames__", "__annotations__", "_abc_impl"),
+    "_autograd_function_id",
+}
 _NOT_OF_A_FUNCTION = ("__signature__", "_torchdynamo_wrapper_id", "__dynamo_disable")
 # What Dynamo and we note on the user's objects.
 _NOTES = ("_dynamo_", "_torch2xla", "_has_dynamo_")
@@ -64,7 +57,7 @@ _IS_IMMUTABLE_CLASS = 1 << 8
 
 
 class NoRecord(Exception):
-    """Its message completes "This call has no record, because"."""
+    """Its message completes "It is traced in each process, because"."""
 
 
 def digest(description: Any) -> bytes:

@@ -33,9 +33,8 @@ def variables_named(code: Iterable[CodeType], read: Iterable[tuple[str, Any]]) -
             return None
     found = set()
     for part in code:
-        if part.co_filename != _OS and not set(_DOORS).isdisjoint(
-            (*part.co_names, *part.co_varnames, *part.co_consts)
-        ):
+        words = (*part.co_names, *part.co_varnames, *part.co_freevars, *part.co_consts)
+        if part.co_filename != _OS and any(word in _DOORS for word in words):
             steps = [step for step in dis.get_instructions(part) if step.opname not in _PADDING]
             found |= {_name(steps[i + 1 :]) for i, step in enumerate(steps) if _is_door(step)}
     return None if None in found else {os.fsencode(name) for name in found if name}
@@ -53,11 +52,8 @@ def _name(steps: Sequence[dis.Instruction]) -> str | None:
     if name.opname != "LOAD_CONST" or type(name.argval) is not str or len(rest) < count:
         return None
     end = rest[count - 1]
-    is_lookup = (end.opname, end.arg) == ("CALL", count) or (end.opname, count) == (
-        "BINARY_SUBSCR",
-        1,
-    )
-    return name.argval if is_lookup else None
+    is_call = (end.opname, end.arg) == ("CALL", count)
+    return name.argval if is_call or (end.opname, count) == ("BINARY_SUBSCR", 1) else None
 
 
 def answer(function: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
@@ -170,11 +170,10 @@ def _obstacle() -> str | None:
 def _sketch(value: Any, depth: int = 3) -> Any:
     """Tells most models and kinds of call apart, so that few records have to be tried."""
     kind = type(value)
-    each: Callable[[Any], Any] = lambda item: _sketch(item, depth - 1)  # noqa: E731
     if kind is dict and depth:
-        return [(identity(key), each(item)) for key, item in list(value.items())[:16]]
+        return [(identity(key), _sketch(item, depth - 1)) for key, item in list(value.items())[:16]]
     if kind in (tuple, list) and depth:
-        return list(map(each, value[:16]))
+        return [_sketch(item, depth - 1) for item in value[:16]]
     if issubclass(kind, nn.Module):
         weights = [p for p in nn.Module.parameters(value) if not nn.parameter.is_lazy(p)]
         first = [(p.shape, p.dtype) for p in weights[:1]]
