@@ -83,6 +83,23 @@ def _faults(function, inputs, how, order=1):
     return faults, compiles
 
 
+def _with_recorded_strides(module, examples):
+    """Eager's values, laid out as torch's tracing says that they are. It errs for a few ops."""
+    results = [node.meta["example_value"] for node in module.graph.output_node().args[0]]
+    strides = [
+        [s if isinstance(s, int) else s.node.hint for s in getattr(x, "stride", tuple)()]
+        for x in results
+    ]
+
+    def laid_out(x, steps):
+        if not steps:
+            return x
+        order = sorted(range(x.ndim), key=steps.__getitem__, reverse=True)
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x)
+
+    return lambda *args: list(map(laid_out, module(*args), strides))
+
+
 def _described(faults):
     return "; ".join(f"{name}: {detail}" for name, detail in faults.items())
 
@@ -97,6 +114,9 @@ def check(function, inputs, order=1):
         if not faults:
             return Verdict("pass", shared=not any(compiles[1:]) if compiles[1:] else None)
         stock, _ = _faults(function, inputs, STOCK)
+        if any("strides" in name for name in faults):
+            recorded, _ = _faults(function, inputs, {"backend": _with_recorded_strides})
+            stock |= {k: v for k, v in recorded.items() if "strides" in k and faults.get(k) == v}
     if "error" in stock:
         return Verdict("stock error", _described(faults))
     # A fault of torch's in one result does not excuse a fault in another.

@@ -176,7 +176,7 @@ def thread_state() -> list[Any]:
     """What Dynamo guards for every frame, and its own settings."""
     settings = (config, torch.compiler.config, shapes_config)
     annotation = getattr(torch.fx.traceback, "_get_current_annotation", None)
-    switches = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+    switches = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
     # An image is seldom built with as many cores as it gets. Code that asks has its answer probed.
     switches.pop("num_threads", None)
     return [

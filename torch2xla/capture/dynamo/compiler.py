@@ -89,7 +89,8 @@ class Entry:
             except RuntimeError as error:
                 if not dynamo.is_another_threads_trace(error):
                     raise
-                time.sleep(0.01)
+            # Dynamo caches the other thread's graph only once that thread's callback has returned.
+            time.sleep(0.05)
 
     def _for_global_hooks(self) -> Callable[..., Any]:
         """Dynamo has no guard on the global hooks, so each set of them gets graphs of its own."""
