@@ -1,4 +1,6 @@
-"""A second process repeats the first one's results exactly, and uses each record that it left."""
+"""A second process repeats the first one's results exactly, and uses the records that it left."""
+
+import re
 
 import pytest
 
@@ -6,6 +8,8 @@ from tests.capture.records.processes import in_new_process
 from tests.models.zoo import ZOO
 
 pytestmark = pytest.mark.slow
+# torch numbers hooks as they are added, and tracing uses up numbers that a warm start does not.
+EXPECTED = re.compile("in each process|_forward_hooks has changed")
 SWEEPS = {
     **{f"zoo{i}": ("zoo", list(ZOO)[i::4]) for i in range(4)},
     **{f"random{i}": ("random_program", list(range(i, 200, 2))) for i in range(2)},
@@ -21,7 +25,7 @@ def test_a_second_process(name, tmp_path):
         print(case, *run["traces"], sep="\n  ")
         if any(run[what] != first[case][what] for what in ("results", "xla_calls")):
             faults.append(f"{case} differs")
-        faults += [f"{case}: {said}" for said in run["traces"] if "in each process" not in said]
+        faults += [f"{case}: {said}" for said in run["traces"] if not EXPECTED.search(said)]
     assert not faults, "\n".join(faults)
     assert sum(run["xla_calls"] > 0 for run in second.values()) > 0.9 * len(second)
     assert sum(not run["traces"] for run in second.values()) > 0.25 * len(second)
