@@ -38,6 +38,7 @@ DYNAMOS_OWN_CODE = (DYNAMO_FOLDER, torch._functorch.autograd_function.__file__)
 _ROOTS = ("LocalSource", "GlobalSource", "ImportSource", "TorchFunctionModeStackSource")
 # These stand for objects that Dynamo takes as they are, with no look at what is in them.
 _TRUSTED = ("NNModuleSource", "OptimizerSource", "FSDPNNModuleSource")
+_annotation = getattr(torch.fx.traceback, "_get_current_annotation", lambda: None)
 _MARKS = tuple(f"_dynamo_{kind}_indices" for kind in ("dynamic", "static", "unbacked"))
 
 
@@ -68,7 +69,7 @@ class Trace:
         self._ordered = set(output.guard_on_key_order)
         self._read = [s for tracer in output.tracers for s in tracer.traced_sources]
         self._is_kept = is_kept
-        self.code: list[CodeType] = list(output.traced_code)
+        self.code: list[CodeType] = list({id(part): part for part in output.traced_code}.values())
         self.installed = {name: output.global_scope[name] for name in output.installed_globals}
         self.imported: dict[str, str] = dict(output.import_sources)
         fakes = output.shape_env.tracked_fakes
@@ -175,7 +176,6 @@ def tensor_facts(tensor: torch.Tensor) -> tuple[Any, ...]:
 def thread_state() -> list[Any]:
     """What Dynamo guards for every frame, and its own settings."""
     settings = (config, torch.compiler.config, shapes_config)
-    annotation = getattr(torch.fx.traceback, "_get_current_annotation", None)
     switches = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
     # An image is seldom built with as many cores as it gets. Code that asks has its answer probed.
     switches.pop("num_threads", None)
@@ -185,7 +185,7 @@ def thread_state() -> list[Any]:
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         _device.CURRENT_DEVICE,
         list(map(type, utils.get_torch_function_mode_stack())),
-        annotation and annotation(),
+        _annotation(),
         [
             (name, value)
             for module in settings
@@ -292,7 +292,6 @@ def install(
 
 
 def _guard_manager(frame: Any, stored: Guards) -> Any:
-    annotation = getattr(torch.fx.traceback, "_get_current_annotation", lambda: None)
     known = {
         "local_scope": dict(frame.f_locals),
         "global_scope": frame.f_globals,
@@ -308,7 +307,7 @@ def _guard_manager(frame: Any, stored: Guards) -> Any:
         "skip_guards_check": True,
     }
     output: Any = output_graph.OutputGraphCommon(output_graph.OutputGraphGuardsState(**known))
-    output.fx_annotation = annotation()
+    output.fx_annotation = _annotation()
     conditions = symbolic_shapes._ShapeGuardsHelper(stored.conditions)
     sizes = guards.ShapeCodeParts(conditions, conditions, None, True, [])
     return guards.CheckFunctionManager(frame.f_code, output, shape_code_parts=sizes).guard_manager

@@ -35,6 +35,7 @@ import torch
 from torch2xla._compat import _torch
 from torch2xla._compat._torch.frames import DYNAMO_FOLDER
 from torch2xla.compiler.cache import coverage
+from torch2xla.compiler.cache.reach import names_in, nested_code
 
 LITERALS = frozenset((*coverage.LITERALS, bytes, range, torch.Size, type(NotImplemented)))
 _OPS = (_torch.OpOverload, _torch.OpOverloadPacket, _torch.HigherOrderOperator)
@@ -75,13 +76,6 @@ def code_digest(code: CodeType) -> bytes:
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     body = code.co_code, code.co_exceptiontable, list(map(identity, code.co_consts))
     return digest((place, names, counts, body))
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from nested_code(constant)
 
 
 def words_in(codes: Iterable[CodeType]) -> frozenset[str]:
@@ -255,7 +249,7 @@ class Definitions:
         held = [function.__defaults__, function.__kwdefaults__, *_enclosed(function)]
         number = self._scopes.setdefault(id(scope), len(self._scopes))
         # A global that Dynamo did not find, as for each builtin, has no source.
-        names = {name for part in nested_code(function.__code__) for name in part.co_names}
+        names = names_in(function.__code__)
         found = sorted(n for n in names & scope.keys() if not isinstance(scope[n], ModuleType))
         place = is_imported, number, function.__name__, found
         return *description, place, list(map(self.describe, held))

@@ -57,7 +57,7 @@ def probe_for(
     plan = _Plan(asked, symbolic, unnamed, scope)
     # The arguments come first, since they differ most often.
     plan.add_all(sorted([*wanted, *inputs], key=lambda source: "._" in source.name))
-    code = list({id(part): part for part in trace.code}.values())
+    code = trace.code
     pairs = zip(plan.reads, plan.values, strict=True)
     variables = environment.variables_named(code, [(r.source.name, v) for r, v in pairs])
     return Probe(

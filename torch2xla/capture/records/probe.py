@@ -30,9 +30,9 @@ from torch2xla.capture.records.descriptions import (
     digest,
     fills_as_used,
     identity,
-    nested_code,
 )
-from torch2xla.compiler.cache.coverage import PACKAGE
+from torch2xla.compiler.cache.coverage import TORCH_AND_OURS
+from torch2xla.compiler.cache.reach import nested_code
 
 
 def _tensor(tensor: Tensor, size: list[Any], stride: list[Any]) -> Any:
@@ -66,7 +66,6 @@ ASKED: dict[str, Callable[..., Any]] = {
     "ORDERED_DICT_ORDER_MATCH": lambda value: identity(list(value)),
 }
 _ADDRESSES = range(2**32, 2**57)
-_TORCH_AND_OURS = (f"{os.path.dirname(torch.__file__)}/", f"{PACKAGE}/")
 _STANDARD_LIBRARY = re.compile(
     f"<frozen |{re.escape(os.path.dirname(os.__file__))}/(?!site-|dist-)"
 )
@@ -122,7 +121,7 @@ class Probe:
             file = part.co_filename
             if id(part) not in covered and not file.startswith(frames.DYNAMOS_OWN_CODE):
                 raise NoRecord(f"nothing shows how it reaches {part.co_qualname} in {file}")
-            is_fixed = file.startswith(_TORCH_AND_OURS) or _STANDARD_LIBRARY.match(file)
+            is_fixed = file.startswith(TORCH_AND_OURS) or _STANDARD_LIBRARY.match(file)
             if not is_fixed and (used := per_process.intersection(part.co_names)):
                 raise NoRecord(f"{part.co_qualname} in {file} uses {min(used)}")
 

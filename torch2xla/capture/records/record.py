@@ -18,10 +18,11 @@ from torch import fx
 from torch2xla._compat import _torch
 from torch2xla._compat._torch import frames
 from torch2xla.capture.linking import Linked
-from torch2xla.capture.records.descriptions import LITERALS, NoRecord, identity, nested_code
+from torch2xla.capture.records.descriptions import LITERALS, NoRecord, identity
 from torch2xla.capture.records.planning import probe_for
 from torch2xla.capture.records.probe import Change, Probe, readable
 from torch2xla.compiler.cache.key import Calls, calls_in, calls_key
+from torch2xla.compiler.cache.reach import nested_code
 from torch2xla.graph import serialize
 from torch2xla.options import Options
 from torch2xla.runtime.overlap import shares_memory
@@ -196,7 +197,7 @@ def make(frame: Any, trace: frames.Trace, code: CodeType, graph: Graph | None) -
             unnamed[name] = value
     guards, scope = trace.guards(), frames.scope_for(frame, {})
     probe = probe_for(trace, guards, graph.sources if graph else (), unnamed, scope)
-    probe.take(scope, list({id(part): part for part in trace.code}.values()), code.co_consts)
+    probe.take(scope, trace.code, code.co_consts)
     if (calls := calls_key(graph.calls if graph else ())) is None:
         raise NoRecord("its graph calls a function of yours whole")
     record = Record(

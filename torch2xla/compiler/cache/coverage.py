@@ -20,7 +20,7 @@ from torch2xla.graph.symbols import Formula
 
 PACKAGE = Path(__file__).parents[2]
 
-_FOLDERS = tuple(f"{folder}/" for folder in (PACKAGE, Path(torch.__file__).parent))
+TORCH_AND_OURS = tuple(f"{folder}/" for folder in (PACKAGE, Path(torch.__file__).parent))
 _NATIVE_PACKAGES = ("torch", "_operator", "builtins", "math")
 NATIVE_KINDS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, type)
 LITERALS = (
@@ -90,7 +90,7 @@ def name_of(target: Any, depth: int = 0) -> Any:
     elif isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
         return str(target), _library_version(target)
     elif isinstance(target, FunctionType) and depth < 4:
-        if not target.__code__.co_filename.startswith(_FOLDERS):
+        if not target.__code__.co_filename.startswith(TORCH_AND_OURS):
             raise Uncovered
         held = (cell.cell_contents for cell in target.__closure__ or ())
         closure = [name_of(v, depth + 1) if callable(v) else literal(v) for v in held]

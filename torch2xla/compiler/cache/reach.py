@@ -121,7 +121,7 @@ def _looked_up(function: Any, imports: set[str]) -> Iterator[tuple[str, Any]]:
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     yield from ((f"{code.co_name}.{i}", value) for i, value in enumerate(defaults))
     # Which object an attribute is read from is not known, so each name is tried on all of them.
-    names = set(_names_in(code)) - _FILLED_ON_USE
+    names = names_in(code) - _FILLED_ON_USE
     imported = [name for name in names if name.startswith("torch.") and name in sys.modules]
     imports.update(imported)
     spaces = [scope, *map(vars, (*_TENSOR_CLASSES, *map(sys.modules.__getitem__, imported)))]
@@ -136,8 +136,12 @@ def _looked_up(function: Any, imports: set[str]) -> Iterator[tuple[str, Any]]:
                     spaces.append(vars(value))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    return {name for part in nested_code(code) for name in part.co_names}
